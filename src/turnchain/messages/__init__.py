@@ -1,0 +1,1 @@
+"""Messages, histories and their formats. Nothing here imports a framework or an engine."""

@@ -1,0 +1,213 @@
+"""History: an immutable conversation with a hash."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from turnchain.errors import ImageError, LimitError, MessageError, PartialReplyError, SystemPromptError
+from turnchain.messages import export, files, snapshot
+from turnchain.messages.canonical import MAX_NESTING
+from turnchain.messages.chain import EMPTY, Link
+from turnchain.messages.convert import ROLE_NAMES, message_fields, read_message
+from turnchain.messages.display import Bars, Drawable
+from turnchain.messages.indices import Indices
+from turnchain.messages.message import Message
+
+
+class History(Sequence[Message], Drawable):
+    """A sequence of messages that never changes. Appending shares storage and takes constant time."""
+
+    __slots__ = ("tip",)
+
+    def __init__(self, messages: Any = None) -> None:
+        self.tip: Link = one_system(EMPTY, read(messages))
+
+    @classmethod
+    def at(cls, tip: Link) -> "History":
+        history = object.__new__(cls)
+        history.tip = tip
+        return history
+
+    @classmethod
+    def of(cls, value: Any) -> "History":
+        """Read strings, (role, text) pairs, OpenAI dicts, either framework's messages, or any step's output."""
+        return value if isinstance(value, History) else cls(value)
+
+    @classmethod
+    def raw(cls, value: Any, images: list[bytes] | None = None) -> "History":
+        """Like `of`, but system messages may stand anywhere. The current question's images go into `images`."""
+        return value if isinstance(value, History) else cls.at(read(value, images))
+
+    def append(self, role: Any, content: str | None = None, *, allow_partial: bool = False, **fields: Any) -> "History":
+        """A longer history. Takes a role and its text, a message, or a `Reply` (whose whole turn is added)."""
+        if isinstance(role, str):
+            if content is None and not fields:
+                raise MessageError('append takes a role and its text, as in append("user", "Hello").')
+            message = Message(ROLE_NAMES.get(role, role), "" if content is None else content, **fields)
+            if message.role != "system":
+                return History.at(self.tip.then(message))
+            added = EMPTY.then(message)
+        elif content is not None or fields:
+            raise MessageError("append takes either a role and its text, or one message or reply, not both.")
+        else:
+            added = read(getattr(role, "turn", role))
+            if added.length and added.message.partial and not allow_partial:
+                raise PartialReplyError(
+                    "This reply was cut off. Raise max_tokens, or keep it as it is with allow_partial=True."
+                )
+        return History.at(self.tip.join(one_system(self.tip, added)))
+
+    def __add__(self, other: Any) -> "History":
+        if hasattr(other, "turn"):
+            return self.append(other)
+        return History.at(self.tip.join(one_system(self.tip, read(other))))
+
+    def __radd__(self, other: Any) -> "History":
+        return History.of(other) + self
+
+    def without(self, dropped: Indices) -> "History":
+        """The messages that remain. The cost follows them, not the dropped ones."""
+        if not dropped.ranges:
+            return self
+        tip = EMPTY
+        for start, stop in dropped.complement(len(self)).ranges:
+            end = self.tip.prefix(stop)
+            tip = tip.extend(end.since(start)) if start else end
+        return History.at(tip)
+
+    @property
+    def sha256(self) -> str:
+        """The SHA-256 of `to_json()`."""
+        return self.tip.sha256()
+
+    @property
+    def system(self) -> str | None:
+        """The text of the opening system message."""
+        return self[0].content if self.tip.last_system and self[0].role == "system" else None
+
+    def to_json(self, *, portable: bool = False) -> str:
+        """The bare snapshot. `portable=True` refuses what the comfyui-llamacpp pack would refuse."""
+        return snapshot.write(self.tip, portable=portable)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "History":
+        return cls.at(snapshot.read(files.single_document(text)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the snapshot with its pins, receipts and partial marks. The file is replaced whole or not at all."""
+        files.write_atomically(path, snapshot.write_with_marks(self.tip))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], conversation: str | int | None = None) -> "History":
+        """Read a conversation file of any known format. `conversation` picks one, by key or number, from several."""
+        return cls.at(files.load(path, conversation))
+
+    def to_openai(self) -> list[dict[str, Any]]:
+        return [export.to_openai(message) for message in self]
+
+    def to_langchain(self) -> list[Any]:
+        return export.to_langchain(self)
+
+    def to_llamaindex(self) -> list[Any]:
+        return export.to_llamaindex(self)
+
+    def bars(self) -> Bars:
+        return Bars(self)
+
+    def __len__(self) -> int:
+        return self.tip.length
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(self.tip.since(0))
+
+    def __reversed__(self) -> Iterator[Message]:
+        return (link.message for link in self.tip.back())
+
+    @overload
+    def __getitem__(self, index: int) -> Message: ...
+    @overload
+    def __getitem__(self, index: slice) -> "History": ...
+    def __getitem__(self, index: int | slice) -> "Message | History":
+        if not isinstance(index, slice):
+            if not -len(self) <= index < len(self):
+                raise IndexError(f"A history of {len(self)} messages has no message {index}.")
+            return self.tip.prefix(index % len(self) + 1).message
+        start, stop, step = index.indices(len(self))
+        if step != 1:
+            return History.raw(list(self)[index])
+        end = self.tip.prefix(stop)
+        return History.at(EMPTY.extend(end.since(start)) if start else end)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, History):
+            return NotImplemented
+        return self.tip is other.tip or (len(self) == len(other) and self.sha256 == other.sha256)
+
+    def __hash__(self) -> int:
+        return hash(self.sha256)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A flat list: pickling the links would recurse once per message.
+        return History.raw, (list(self),)
+
+    def __deepcopy__(self, memo: Any) -> "History":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<History of {len(self)} messages, {self.sha256[:8]}>"
+
+
+def one_system(opening: Link, added: Link) -> Link:
+    """Check that `added` may follow `opening`."""
+    if added.last_system > (0 if opening.length else 1):
+        raise SystemPromptError(
+            f"A history has at most one system message, and only first; message "
+            f"{opening.length + added.last_system - 1} is a system message. Remove it, or merge the texts yourself."
+        )
+    return added
+
+
+def read(value: Any, images: list[bytes] | None = None, depth: int = 0) -> Link:
+    """The messages in `value`, unchecked for the place of system messages."""
+    if value is None:
+        return EMPTY
+    if isinstance(value, History):
+        return value.tip
+    if hasattr(value, "to_history"):
+        if images is not None:
+            images += getattr(value, "images", ())
+        return read(value.to_history())
+    if hasattr(value, "to_messages"):
+        value = value.to_messages()
+    elif isinstance(value, str | Message) or message_fields(value) is not None:
+        value = [value]
+    elif isinstance(value, Mapping | bytes) or not isinstance(value, Iterable) or hasattr(value, "model_fields_set"):
+        raise MessageError(
+            f"A {type(value).__name__} is not a message. Give text, a (role, text) pair, "
+            "a dict with role and content, a framework's message, or a list of those."
+        )
+    if depth > MAX_NESTING:
+        raise LimitError(f"Lists of messages may nest at most {MAX_NESTING} levels deep.")
+
+    tip = EMPTY
+    found: list[bytes] | None = None if images is None else []
+    for position, item in enumerate(value):
+        try:
+            seen = len(found or ())
+            if isinstance(item, Message):
+                tip = tip.then(item)
+            elif isinstance(item, str):
+                tip = tip.then(Message("user", item))
+            elif (fields := message_fields(item)) is not None:
+                tip = tip.then(read_message(item, fields, found))
+            elif isinstance(item, tuple) and len(item) == 2 and all(isinstance(part, str) for part in item):
+                raise MessageError(f"The role {item[0][:40]!r} is not one of system, user, assistant, tool.")
+            else:
+                tip = tip.join(read(item, found, depth + 1))
+            if seen and tip.last_user == tip.length:
+                raise ImageError("Only the current question may hold images. Remove them from earlier turns.")
+        except (MessageError, ImageError) as error:
+            raise type(error)(f"Message {position}: {error}") from error
+    if images is not None and found:
+        images += found
+    return tip

@@ -1,0 +1,82 @@
+"""The record of how one reply was made."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
+
+from turnchain.errors import SnapshotError
+from turnchain.messages import canonical
+from turnchain.messages.indices import Indices
+
+State = Literal["complete", "length", "cancelled"]
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Receipt(Mapping[str, Any]):
+    """Hashes, settings and counts, with no message text and no secrets. As a mapping it is its own JSON."""
+
+    messages_sha256: str | None
+    message_count: int | None
+    dropped: Indices
+    inputs: dict[str, Any]
+    adjustments: list[str]
+    prompt_sha256: str
+    reply_sha256: str
+    model: dict[str, str | None]
+    sampling: dict[str, Any]
+    seed: int
+    tool_choice: str
+    parallel_tool_calls: bool
+    date: str
+    state: State
+    input_tokens: int | None
+    cached_tokens: int | None
+    output_tokens: int | None
+    timings: dict[str, float]
+    replayable: bool
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "receipt_version":
+            return VERSION
+        if key == "dropped":
+            return [list(span) for span in self.dropped.ranges]
+        return vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("receipt_version", *_FIELDS))
+
+    def __len__(self) -> int:
+        return len(_FIELDS) + 1
+
+    def to_dict(self) -> dict[str, Any]:
+        return deepcopy(dict(self))
+
+    def to_json(self) -> str:
+        return canonical.dumps(dict(self))
+
+    @classmethod
+    def of(cls, value: "Mapping[str, Any] | str") -> "Receipt":
+        """Read a receipt from its JSON text or its dict."""
+        if isinstance(value, Receipt):
+            return value
+        try:
+            data = dict(canonical.parse(value) if isinstance(value, str) else value)
+            if (version := data.pop("receipt_version", None)) != VERSION:
+                raise ValueError(f"receipt_version {version!r} is unknown; this release reads version {VERSION}")
+            for name, kind in _FIELDS.items():
+                if name not in data or not isinstance(data[name], kind):
+                    raise ValueError(f"its {name} is missing or has the wrong type")
+            if data["state"] not in get_args(State):
+                raise ValueError(f"its state {data['state']!r} is unknown")
+            return cls(**{**data, "dropped": Indices((int(a), int(b)) for a, b in data["dropped"])})
+        except (TypeError, ValueError) as error:
+            raise SnapshotError(f"Not a turnchain receipt: {error}.") from error
+
+
+_JSON_TYPES = {"dropped": list, "state": str}
+_FIELDS: dict[str, Any] = {
+    field.name: _JSON_TYPES.get(field.name) or getattr(field.type, "__origin__", field.type)
+    for field in fields(Receipt)
+}
