@@ -1,0 +1,130 @@
+"""One llama.cpp context: evaluates tokens, and copies, cuts, saves and restores sequences."""
+
+import ctypes
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from turnchain.engines.local.chunks import LONGEST
+from turnchain.engines.local.native import last_error, llama
+from turnchain.engines.local.weights import Weights
+from turnchain.engines.settings import LocalSettings
+from turnchain.errors import EngineError
+
+Bytes = NDArray[np.uint8]
+# Some projectors attend across a whole image, which must then fit one batch.
+_IMAGE_BATCH = 2048
+
+
+class Interrupted(Exception):
+    """The evaluation was stopped by its Interrupt."""
+
+
+class Interrupt:
+    """A flag that llama.cpp polls between graph nodes.
+
+    The callback is C's strlen on a one-character string. A Python callback would take the GIL at every node.
+    """
+
+    def __init__(self) -> None:
+        self.flag = ctypes.create_string_buffer(2)
+        self.callback = ctypes.cast(
+            ctypes.CDLL("msvcrt" if os.name == "nt" else None).strlen, llama.ggml_abort_callback
+        )
+
+    def set(self, on: bool) -> None:
+        self.flag[0] = b"!" if on else b"\0"
+
+
+def thread_count(settings: LocalSettings) -> int:
+    """Physical cores, as far as this process may use them: more threads than that slow llama.cpp down."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return settings.n_threads or min(psutil.cpu_count(logical=False) or 4, allowed or 4)
+
+
+class Context:
+    def __init__(self, weights: Weights, settings: LocalSettings, cells: int, sequences: int, stop: Interrupt) -> None:
+        adapter = settings.lora_path and weights.adapter(settings.lora_path)
+        params = llama.llama_context_default_params()
+        params.n_ctx, params.n_seq_max, params.n_outputs_max = cells, sequences, sequences
+        params.n_batch = params.n_ubatch = _IMAGE_BATCH if settings.mmproj_path else LONGEST
+        params.n_threads = params.n_threads_batch = thread_count(settings)
+        params.flash_attn_type = -1 if settings.flash_attn is None else int(settings.flash_attn)
+        params.rope_freq_base, params.rope_freq_scale = settings.rope_freq_base, settings.rope_freq_scale
+        params.kv_unified = params.swa_full = params.no_perf = True
+        params.abort_callback, params.abort_callback_data = stop.callback, ctypes.addressof(stop.flag)
+        self.handle = llama.llama_init_from_model(weights.handle, params)
+        if not self.handle:
+            raise EngineError(f"No room for a cache of {cells:,} tokens ({last_error()}). Lower n_ctx or parallel.")
+        if adapter:
+            llama.llama_set_adapters_lora(self.handle, (ctypes.c_void_p * 1)(adapter), 1, (ctypes.c_float * 1)(1))
+        self.weights, self.sequences = weights, sequences
+        self.cells: int = llama.llama_n_ctx(self.handle)
+        self.batch_size: int = llama.llama_n_batch(self.handle)
+        self._memory = llama.llama_get_memory(self.handle)
+        self._batch = llama.llama_batch_ext_init(self.handle)
+        self._logits = ctypes.c_float * weights.vocabulary_size
+
+    def evaluate(self, runs: Iterable[tuple[int, int, Sequence[int]]], *, logits: bool = True) -> list[int]:
+        """Evaluate (sequence, first position, tokens) runs together. Gives the row of each run's last token."""
+        batch, rows, position = self._batch, [], ctypes.c_int32()
+        llama.llama_batch_ext_clear(batch)
+        for sequence, start, tokens in runs:
+            for position.value, token in enumerate(tokens, start):
+                row = llama.llama_batch_ext_add_token(batch, sequence, token)
+                if row < 0:
+                    raise EngineError(f"llama.cpp refused token {token} (code {row}).")
+                llama.llama_batch_ext_set_pos(batch, row, position)
+            llama.llama_batch_ext_set_output_logits(batch, row, logits)
+            rows.append(row)
+        code = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if code == 2:
+            raise Interrupted
+        if code:
+            raise EngineError(f"llama.cpp could not evaluate the tokens (code {code}: {last_error()}).")
+        return rows
+
+    def logits(self, row: int) -> NDArray[np.float32]:
+        """A writable view, valid until the next evaluation."""
+        address = ctypes.addressof(llama.llama_get_logits_ith(self.handle, row).contents)
+        return np.frombuffer(memoryview(self._logits.from_address(address)), np.float32)
+
+    def cut(self, sequence: int, position: int) -> None:
+        """Forget everything from `position` on."""
+        if not llama.llama_memory_seq_rm(self._memory, sequence, position, -1):
+            raise EngineError("llama.cpp could not rewind a sequence.")
+
+    def share(self, source: int, target: int, position: int = -1) -> None:
+        """Let `target` use the cells of `source` before `position`, without copying them."""
+        llama.llama_memory_seq_cp(self._memory, source, target, -1, position)
+
+    def is_whole(self, sequence: int) -> bool:
+        """False once a recurrent state or a sliding window has let go of the first token."""
+        return bool(llama.llama_memory_seq_pos_min(self._memory, sequence) == 0)
+
+    def clear(self) -> None:
+        llama.llama_memory_clear(self._memory, False)
+
+    def state_size(self, sequence: int) -> int:
+        return int(llama.llama_state_seq_get_size(self.handle, sequence))
+
+    def save(self, sequence: int) -> Bytes:
+        state = np.empty(self.state_size(sequence), np.uint8)
+        if llama.llama_state_seq_get_data(self.handle, _pointer(state), len(state), sequence) != len(state):
+            raise EngineError(f"llama.cpp could not save a sequence ({last_error()}).")
+        return state
+
+    def restore(self, sequence: int, state: Bytes) -> bool:
+        return bool(llama.llama_state_seq_set_data(self.handle, _pointer(state), len(state), sequence))
+
+    def close(self) -> None:
+        llama.llama_batch_ext_free(self._batch)
+        llama.llama_free(self.handle)
+
+
+def _pointer(state: Bytes) -> Any:
+    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -1,0 +1,192 @@
+"""The in-process engine. The vocabulary loads on the first count, and the weights on the first reply."""
+
+import hashlib
+import threading
+from array import array
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from turnchain.engines.local import chunks
+from turnchain.engines.local.cache import Cache, Disk
+from turnchain.engines.local.chunks import Chunk, Picture
+from turnchain.engines.local.constraint import Grammars
+from turnchain.engines.local.context import Interrupt, thread_count
+from turnchain.engines.local.job import Job
+from turnchain.engines.local.native import llama, shared
+from turnchain.engines.local.pool import Pool, Track
+from turnchain.engines.local.sampler import Sampler
+from turnchain.engines.local.scheduler import Scheduler
+from turnchain.engines.local.vocabulary import Vocabulary
+from turnchain.engines.local.weights import Fingerprint, Weights
+from turnchain.engines.model_files import locate
+from turnchain.engines.protocol import Facts, Listener, Task
+from turnchain.engines.settings import LocalSettings
+from turnchain.errors import EngineError, ImageError, ModelClosedError, TemplateError
+from turnchain.messages.canonical import digest
+from turnchain.prompt.encoder import Encoder
+from turnchain.prompt.reader import ReplyReader
+from turnchain.prompt.request import Prompt
+from turnchain.prompt.sandbox import check_length
+from turnchain.prompt.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from turnchain.engines.local.vision import Projector
+
+DEFAULT_WINDOW = 8192
+# What a running reply is expected to need when deciding how many requests fit; the pool grows if it needs more.
+_EXPECTED_REPLY = 512
+
+
+class LocalEngine:
+    def __init__(self, settings: LocalSettings) -> None:
+        self._settings, self._path = settings, locate(settings.model_path)
+        self.vocabulary = vocabulary = shared(Vocabulary, self._path)
+        source = settings.chat_template or vocabulary.metadata("tokenizer.chat_template")
+        if not source:
+            raise TemplateError(
+                f"{self._path.name} has no chat template. Use the model's instruct version, or pass its Jinja "
+                "template as chat_template= (see chat_template in the maker's tokenizer_config.json)."
+            )
+        self.template = ChatTemplate(source, bos=vocabulary.text(vocabulary.bos), eos=vocabulary.text(vocabulary.eos))
+        self._encoder = Encoder(vocabulary, self.template)
+        self._control = frozenset(vocabulary.control.values())
+        self._window = settings.n_ctx or min(vocabulary.trained_length or DEFAULT_WINDOW, DEFAULT_WINDOW)
+        self._facts = Facts(
+            context_limit=self._window,
+            sampling=vocabulary.recommended_sampling,
+            vision=settings.mmproj_path is not None,
+            thinks=self.template.thinks,
+        )
+        self._grammars = grammars = Grammars(vocabulary, self.template, self._encoder)
+        self._piece = lru_cache(None)(lambda token: b"" if token in grammars.silent else vocabulary.piece(token))
+        self._lock, self._closed = threading.Lock(), False
+        self._scheduler: Scheduler | None = None
+
+    def facts(self) -> Facts:
+        return self._facts
+
+    def identity(self) -> dict[str, str | None]:
+        return self._identity
+
+    @cached_property
+    def _identity(self) -> dict[str, str | None]:
+        settings = self._settings
+        paths: list[Path] = [self._path, *(locate(path) for path in (settings.mmproj_path, settings.lora_path) if path)]
+        self._fingerprints = [shared(Fingerprint, path) for path in paths]
+        numerics = ["n_gpu_layers", "flash_attn", "rope_freq_base", "rope_freq_scale", "split_mode", "tensor_split"]
+        runtime = [
+            llama.llama_print_system_info().decode(),
+            chunks.RULES_VERSION,
+            *(getattr(settings, n) for n in numerics),
+        ]
+        return {
+            "engine": "local",
+            "name": self._path.name,
+            "fingerprint": "+".join(fingerprint.text for fingerprint in self._fingerprints),
+            "template_sha256": digest(self.template.source),
+            "runtime": f"llama-cpp-python {llama.__version__} {digest(runtime)[:12]}",
+        }
+
+    def tokenize(self, text: str) -> list[int]:
+        check_length(len(text))
+        return self._encoder.encode_reply(text, ())
+
+    def count(self, prompt: Prompt) -> int:
+        return sum(part.cells if isinstance(part, Picture) else len(part) for part in self.encode(prompt)[1])
+
+    def encode(self, prompt: Prompt) -> tuple[str, list["array[int] | Picture"]]:
+        """The rendered prompt, and its runs of tokens and images."""
+        rendered = self.template.render(prompt, self._encoder.escape)
+        first, *rest = self._encoder.encode(rendered)
+        if len(rest) != len(prompt.images):
+            raise TemplateError(
+                "The chat template does not show the question exactly once, so images cannot be placed."
+            )
+        parts: list[array[int] | Picture] = [first]
+        for image, tokens in zip(prompt.images, rest, strict=True):
+            for part in (*self._projector.parts(image), tokens):
+                if isinstance(part, Picture) or isinstance(parts[-1], Picture):
+                    parts.append(part)
+                else:
+                    parts[-1] = parts[-1] + part
+        return rendered, parts
+
+    def _split(self, parts: list["array[int] | Picture"]) -> list[Chunk]:
+        return chunks.split(parts, self._control, lambda token: self._piece(token).endswith(b"\n"))
+
+    def submit(self, task: Task, listener: Listener) -> Callable[[], None]:
+        prompt, sampling = task.prompt, task.sampling
+        rendered, parts = self.encode(prompt)
+        if isinstance(ending := parts[-1], Picture) or not ending:
+            raise TemplateError("The chat template ends the prompt with no text, so the model has nothing to continue.")
+        assert sampling.max_tokens
+        prompt_sha256 = hashlib.sha256(
+            b"".join(p.sha256.encode() if isinstance(p, Picture) else p for p in parts)
+        ).hexdigest()
+        job = Job(
+            track=Track(self._split(parts), min(sampling.max_tokens, _EXPECTED_REPLY)),
+            sampler=Sampler(sampling, self.vocabulary, ending),
+            constraint=self._grammars.constraint(prompt, rendered),
+            reader=ReplyReader(
+                thinking=self.template.thinking,
+                in_thought=self.template.is_in_thought(rendered),
+                family=self.template.family,
+                tools=prompt.callable_tools,
+                stop=sampling.stop,
+                id_seed=task.id_seed,
+            ),
+            piece=self._piece,
+            endings=self.vocabulary.endings,
+            max_tokens=sampling.max_tokens,
+            prompt_sha256=prompt_sha256,
+            listener=listener,
+            alone=task.alone,
+        )
+        self._started().submit(job)
+        return lambda: setattr(job, "cancelled", True)
+
+    def prepare(self, likely: Callable[[], Iterable[Prompt]]) -> None:
+        def prompts() -> Iterable[list[Chunk]]:
+            for prompt in likely():
+                split = self._split(self.encode(prompt)[1])
+                if len(split) > 1 and split[-1].cells <= self._window:
+                    yield split
+
+        if self._settings.prepare and self._scheduler:
+            self._scheduler.prepare(prompts)
+
+    @cached_property
+    def _projector(self) -> "Projector":
+        if self._settings.mmproj_path is None:
+            raise ImageError("This model cannot see images. Load a vision model, with its projector as mmproj_path=.")
+        from turnchain.engines.local.vision import Projector
+
+        options = (
+            Weights.load(self._path, self._settings),
+            thread_count(self._settings),
+            self._settings.n_gpu_layers != 0,
+        )
+        return shared(Projector, locate(self._settings.mmproj_path), *options)
+
+    def _started(self) -> Scheduler:
+        with self._lock:
+            if self._closed:
+                raise ModelClosedError("The model is closed. Make a new one.")
+            if self._scheduler is None:
+                settings, stop, weights = self._settings, Interrupt(), Weights.load(self._path, self._settings)
+                name = digest([self._identity["fingerprint"], self._identity["runtime"]])[:32]
+                disk = Disk(settings.cache_dir, name, settings.cache_dir_bytes) if settings.cache_dir else None
+                cache = Cache(settings.cache_bytes, disk, rewinds=not (weights.recurrent or weights.sliding))
+                self._scheduler = Scheduler(Pool(weights, settings, self._window, cache, stop), stop, settings.parallel)
+            elif not self._scheduler.is_alive:
+                raise EngineError("A model in use cannot cross a fork. Use the 'spawn' start method, or a new Model.")
+            return self._scheduler
+
+    def close(self, *, wait: bool) -> None:
+        with self._lock:
+            scheduler, self._scheduler, self._closed = self._scheduler, None, True
+        if scheduler:
+            scheduler.close(wait=wait)
+        vars(self).pop("_projector", None)

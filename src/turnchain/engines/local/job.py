@@ -1,0 +1,88 @@
+"""One request in the engine: turns logits into tokens, and tokens into a reply."""
+
+import codecs
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from turnchain.engines.local.constraint import Constraint
+from turnchain.engines.local.context import Context
+from turnchain.engines.local.pool import Track
+from turnchain.engines.local.sampler import Sampler
+from turnchain.engines.protocol import Listener, Outcome
+from turnchain.messages.receipt import State
+from turnchain.prompt.reader import ReplyReader
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    track: Track
+    sampler: Sampler
+    constraint: Constraint | None
+    reader: ReplyReader
+    piece: Callable[[int], bytes]
+    endings: frozenset[int]
+    max_tokens: int
+    prompt_sha256: str
+    listener: Listener
+    alone: bool
+    cached: int = 0
+    written: int = 0
+    pending: list[int] = field(default_factory=list)
+    """Tokens that are part of the reply and not yet evaluated."""
+    cancelled: bool = False
+    _decoder: codecs.IncrementalDecoder = field(
+        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
+    )
+
+    def advance(self, context: Context, row: int) -> None:
+        """Choose the next token from the logits at `row`. A failure here ends this job and no other."""
+        try:
+            self._advance(context, row)
+        except Exception as error:
+            self.fail(error)
+
+    def _advance(self, context: Context, row: int) -> None:
+        constraint = self.constraint if self.constraint and self.constraint.active else None
+        forbidden = constraint.forbidden(context.weights.vocabulary_size) if constraint else None
+        token = self.sampler.choose(context, row, forbidden)
+        self.written += 1
+        if token in self.endings:
+            return self.finish("complete")
+        forced = constraint.consume(token, self.max_tokens - self.written) if constraint else []
+        for other in forced:
+            self.sampler.accept(other)
+        self.written += len(forced)
+        self.pending = [token, *forced]
+        if delta := self.reader.feed(self._decoder.decode(b"".join(map(self.piece, self.pending)))):
+            self.listener(delta)
+        if (
+            self.constraint
+            and not constraint
+            and (opening := self.reader.call_text)
+            and not self.constraint.begin(opening)
+        ):
+            self.constraint = None
+        if self.reader.stopped or (self.constraint and self.constraint.finished):
+            self.finish("complete")
+        elif self.written >= self.max_tokens:
+            self.finish("length")
+
+    def finish(self, state: State) -> None:
+        track = self.track
+        if delta := self.reader.finish(complete=state == "complete"):
+            self.listener(delta)
+        track.running = False
+        self.listener(
+            Outcome(
+                state=state,
+                prompt_sha256=self.prompt_sha256,
+                input_tokens=track.chunks[-1].cells,
+                cached_tokens=self.cached,
+                output_tokens=self.written,
+                replayable=track.exact_prompt and track.exact_reply and self.written > 0,
+            )
+        )
+
+    def fail(self, error: BaseException) -> None:
+        self.track.running = False
+        self.listener(error)

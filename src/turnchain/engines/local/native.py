@@ -1,0 +1,67 @@
+"""Starts llama.cpp, keeps its log, and loads model files once per process."""
+
+import logging
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import llama_cpp
+
+from turnchain.errors import ModelLoadError
+
+T = TypeVar("T")
+llama: Any = llama_cpp
+"""The bindings. Their annotations describe ctypes objects where plain Python values pass."""
+
+_log = logging.getLogger("turnchain.llama_cpp")
+_errors: deque[str] = deque(maxlen=3)
+_loaded: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
+_loading = threading.RLock()
+
+
+def _on_log(level: int, text: bytes, _: Any) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == 4:  # GGML_LOG_LEVEL_ERROR
+        _errors.append(line)
+    _log.debug("%s", line)
+
+
+on_log = llama.llama_log_callback(_on_log)
+llama.llama_log_set(on_log, None)
+llama.llama_backend_init()
+
+
+def last_error() -> str:
+    reason = "; ".join(_errors) or "llama.cpp gave no reason"
+    _errors.clear()
+    return reason
+
+
+def shared(kind: Callable[..., T], path: Path, *options: Hashable) -> T:
+    """`kind(path, *options)`, made once for as long as anything holds it and the file stays the same."""
+    status = path.stat()
+    key = (kind, path.resolve(), status.st_size, status.st_mtime_ns, options)
+    with _loading:
+        if (value := _loaded.get(key)) is None:
+            value = _loaded[key] = kind(path, *options)
+        return value
+
+
+def free_with(owner: object, free: Callable[[Any], None], handle: Any) -> None:
+    """Free `handle` when `owner` goes, but not at exit, when a thread may still be using it."""
+    weakref.finalize(owner, free, handle).atexit = False
+
+
+def load_model(owner: object, path: Path, params: Any) -> Any:
+    _errors.clear()
+    handle = llama.llama_model_load_from_file(os.fsencode(path), params)
+    if not handle:
+        raise ModelLoadError(
+            f"{path} is not a GGUF model that llama.cpp can load ({last_error()}). If it is damaged, download it again."
+        )
+    free_with(owner, llama.llama_model_free, handle)
+    return handle

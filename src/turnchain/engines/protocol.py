@@ -1,0 +1,64 @@
+"""What the model layer asks of an engine."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from turnchain.engines.settings import Sampling
+from turnchain.messages.receipt import State
+from turnchain.prompt.request import Delta, Prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    context_limit: int | None
+    sampling: dict[str, Any]
+    """The sampling settings that the model's file or server recommends."""
+    vision: bool
+    thinks: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    prompt: Prompt
+    sampling: Sampling
+    """With every default filled in. `max_tokens` is None only if the window is unknown."""
+    conversation: str
+    """The same on every turn of one conversation."""
+    id_seed: str
+    """Differs from turn to turn, so that the ids of tool calls do too."""
+    alone: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    state: State
+    prompt_sha256: str
+    input_tokens: int | None
+    cached_tokens: int | None
+    output_tokens: int | None
+    replayable: bool
+
+
+Listener = Callable[[Delta | Outcome | BaseException], None]
+"""Called on the engine's thread with each delta, and then with one outcome or one error."""
+
+
+class Engine(Protocol):
+    def facts(self) -> Facts: ...
+
+    def identity(self) -> dict[str, str | None]:
+        """The receipt's `model`."""
+
+    def count(self, prompt: Prompt) -> int | None:
+        """The tokens that the engine would evaluate, or None if it cannot tell."""
+
+    def tokenize(self, text: str) -> list[int]: ...
+
+    def submit(self, task: Task, listener: Listener) -> Callable[[], None]:
+        """Start `task` and return a function that cancels it."""
+
+    def prepare(self, likely: Callable[[], Iterable[Prompt]]) -> None:
+        """Offer prompts whose openings are worth reading during a pause."""
+
+    def close(self, *, wait: bool) -> None: ...
