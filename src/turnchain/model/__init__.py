@@ -1,0 +1,1 @@
+"""One request path: check, fit, run, receipt."""

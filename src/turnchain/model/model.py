@@ -1,0 +1,269 @@
+"""Model: a llama.cpp chat model, in this process or behind a llama-server."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, Self, Unpack
+
+from turnchain.engines.model_files import HUB, locate
+from turnchain.engines.protocol import Engine, Facts
+from turnchain.engines.settings import LocalSettings, ServerSettings
+from turnchain.errors import CounterError, ModelClosedError, SettingError, TurnchainError, needs_extra
+from turnchain.messages.history import History
+from turnchain.messages.receipt import Receipt
+from turnchain.model import replay
+from turnchain.model.plan import SAMPLING_NAMES, Options, Plan, reply_reserve
+from turnchain.model.reply import Reply
+from turnchain.model.run import AsyncStream, Run, Stream
+from turnchain.trimming.counters import Count
+from turnchain.trimming.passages import TEMPLATE, fit_passages
+from turnchain.trimming.trim import CACHE_STEP, Drop, fit
+from turnchain.trimming.window import Window
+
+_DEFAULTABLE = SAMPLING_NAMES | {"overflow", "template_options", "grammar"}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """None stands for what a server would not tell."""
+
+    input_tokens: int | None
+    max_tokens: int
+    context_limit: int | None
+
+    @property
+    def remaining(self) -> int | None:
+        if self.input_tokens is None or self.context_limit is None:
+            return None
+        return self.context_limit - self.input_tokens - self.max_tokens
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.remaining is None else self.remaining >= 0
+
+
+class Model:
+    """Give `model_path` (a GGUF file, or hf://owner/repository/file.gguf) or `base_url` (a llama-server).
+
+    Other keywords are the engine's settings and defaults for each request; docs/model.md lists them. Nothing is loaded
+    until it is needed, and any number of threads and tasks may share one Model.
+    """
+
+    def __init__(
+        self, model_path: str | os.PathLike[str] | None = None, *, base_url: str | None = None, **settings: Any
+    ) -> None:
+        if (model_path is None) == (base_url is None):
+            raise SettingError("Give either model_path (a GGUF file) or base_url (a llama-server).")
+        given = {"model_path": model_path, "base_url": base_url, **settings}
+        self._given = given = {name: value for name, value in given.items() if value is not None}
+        self.defaults = {name: given[name] for name in _DEFAULTABLE & given.keys()}
+        kind = LocalSettings if base_url is None else ServerSettings
+        if unknown := given.keys() - _DEFAULTABLE - {item.name for item in fields(kind)}:
+            where = "a model in this process" if base_url is None else "a server"
+            raise SettingError(f"{', '.join(sorted(unknown))} is not a setting for {where}. docs/model.md lists them.")
+        self.settings: LocalSettings | ServerSettings = kind(
+            **{n: v for n, v in given.items() if n not in _DEFAULTABLE}
+        )
+        Plan.read(History(), self.defaults)
+        if model_path is not None and not os.fspath(model_path).startswith(HUB):
+            locate(model_path)
+        self._engine: Engine | None = None
+        self._lock, self._closed = threading.Lock(), False
+
+    def engine(self) -> Engine:
+        with self._lock:
+            if self._closed:
+                raise ModelClosedError("The model is closed. Make a new one.")
+            if self._engine is None:
+                self._engine = _open(self.settings)
+                # Not waiting, because a collection can start on any thread, holding any lock.
+                self._finalizer = weakref.finalize(self, self._engine.close, wait=False)
+                self._finalizer.atexit = False
+            return self._engine
+
+    @property
+    def facts(self) -> Facts:
+        return self.engine().facts()
+
+    @property
+    def context_limit(self) -> int | None:
+        return self.facts.context_limit
+
+    def _plan(self, prompt: Any, options: Mapping[str, Any]) -> Plan:
+        merged = self.defaults | {name: value for name, value in options.items() if value is not None}
+        if "template_options" in self.defaults:
+            merged["template_options"] = {**self.defaults["template_options"], **merged["template_options"]}
+        return Plan.read(prompt, merged)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The tokens of plain text, with no template and no control tokens."""
+        return self.engine().tokenize(text)
+
+    def counter(self, **options: Unpack[Options]) -> Count:
+        """A function from a history to the tokens of its whole prompt under these options."""
+        return partial(self._plan(History(), options).count, self.engine())
+
+    def count(self, messages: Any, tools: Sequence[Any] | None = None, **options: Any) -> int:
+        """The tokens that the engine evaluates for this request: template, tools and images included."""
+        plan = self._plan(messages, {"tools": tools, **options})
+        return plan.count(self.engine(), plan.window.history)
+
+    def budget(self, messages: Any, max_tokens: int | None = None, **options: Any) -> Budget:
+        """Whether the request fits: `input_tokens + max_tokens <= context_limit`."""
+        plan = self._plan(messages, {"max_tokens": max_tokens, **options})
+        try:
+            tokens = plan.count(self.engine(), plan.window.history)
+        except CounterError:
+            tokens = None
+        return Budget(tokens, plan.sampling.max_tokens or 1, self.context_limit)
+
+    def prompt_budget(self, reserve: int | None = None) -> int:
+        """The window, less room for the reply."""
+        if (limit := self.context_limit) is None:
+            raise CounterError("The server does not tell its window. Give it as n_ctx=.")
+        reserve = reply_reserve(limit, self.defaults.get("max_tokens") if reserve is None else reserve)
+        if type(reserve) is not int or not 0 <= reserve <= limit:
+            raise SettingError(f"The room for the reply ({reserve!r}) must be from 0 to the window of {limit} tokens.")
+        return limit - reserve
+
+    def trim(
+        self,
+        messages: Any,
+        reserve: int | None = None,
+        tools: Sequence[Any] | None = None,
+        *,
+        drop: Drop = "oldest",
+        protect: bool = True,
+        step: float | None = None,
+        budget: int | None = None,
+        **options: Any,
+    ) -> Window:
+        """Trim to the window less `reserve` for the reply, or to `budget`. Other options are the coming request's."""
+        window, budget, count = self._fitting(messages, reserve, {"tools": tools, **options}, budget)
+        return fit(window, budget, count, drop=drop, protect=protect, step=CACHE_STEP if step is None else step)
+
+    def fit_passages(
+        self,
+        messages: Any,
+        passages: Iterable[Any],
+        reserve: int | None = None,
+        *,
+        history_share: float = 0.5,
+        template: str = TEMPLATE,
+        **options: Any,
+    ) -> Window:
+        """Trim, and put as many `passages` (best first) as fit before the current question."""
+        window, budget, count = self._fitting(messages, reserve, options)
+        return fit_passages(window, passages, budget, count, history_share=history_share, template=template)
+
+    def _fitting(
+        self, messages: Any, reserve: int | None, options: Mapping[str, Any], budget: int | None = None
+    ) -> tuple[Window, int, Count]:
+        plan = self._plan(messages, options)
+        if budget is None:
+            budget = self.prompt_budget(plan.sampling.max_tokens if reserve is None else reserve)
+        return plan.window, budget, partial(plan.count, self.engine())
+
+    def _run(self, prompt: Any, options: Mapping[str, Any], *, streamed: bool = False) -> Run:
+        plan = self._plan(prompt, options)
+        plan.warn_of_miswiring()
+        return Run(plan, self.engine, streamed=streamed)
+
+    def generate(self, prompt: Any, **options: Unpack[Options]) -> Reply:
+        """Answer `prompt`: a question (after `history`, if given), or a whole conversation or window."""
+        return self._run(prompt, options).wait()
+
+    async def agenerate(self, prompt: Any, **options: Unpack[Options]) -> Reply:
+        return await self._run(prompt, options).await_reply()
+
+    def stream(self, prompt: Any, **options: Unpack[Options]) -> Stream:
+        return Stream(self._run(prompt, options, streamed=True))
+
+    def astream(self, prompt: Any, **options: Unpack[Options]) -> AsyncStream:
+        return AsyncStream(self._run(prompt, options, streamed=True))
+
+    def batch(
+        self, prompts: Iterable[Any], *, return_exceptions: bool = False, **options: Unpack[Options]
+    ) -> list[Any]:
+        """Answer many prompts together, in order. With `return_exceptions`, a failure takes its prompt's place."""
+        if isinstance(prompts, str | History):
+            raise SettingError("batch takes a list of prompts. For one prompt or conversation, use generate.")
+
+        def attempt(step: Any) -> Any:
+            try:
+                return step()
+            except TurnchainError as error:
+                if not return_exceptions:
+                    raise
+                return error
+
+        runs: list[Any] = []
+        replies: list[Any] = []
+
+        def collect() -> None:
+            run = runs[len(replies)]
+            replies.append(attempt(run.wait) if isinstance(run, Run) else run)
+
+        try:
+            for prompt in prompts:
+                runs.append(attempt(lambda: self._run(prompt, options).start()))  # noqa: B023
+                # Enough to keep the engine full, without a socket or a queued prompt for each of a million inputs.
+                if len(runs) - len(replies) > 4 * self.settings.parallel:
+                    collect()
+            while len(replies) < len(runs):
+                collect()
+        finally:
+            for run in runs:
+                if isinstance(run, Run):
+                    run.cancel()
+        return replies
+
+    def replay(self, receipt: Mapping[str, Any] | str, history: Any, **inputs: Any) -> Reply:
+        """Make a reply again from its receipt and any history that holds its turn. ReplayError names what differs."""
+        receipt = Receipt.of(receipt)
+        if options := self.defaults.get("template_options"):
+            inputs["template_options"] = {**options, **(inputs.get("template_options") or {})}
+        if "grammar" in receipt.inputs:
+            inputs.setdefault("grammar", self.defaults.get("grammar"))
+        plan = replay.plan_from(receipt, History.raw(history), inputs)
+        replay.check_model(receipt, self.engine().identity())
+        reply = Run(plan, self.engine, streamed=False).wait()
+        replay.check_result(receipt, reply.receipt)
+        return reply
+
+    def close(self) -> None:
+        """Free the engine. Requests under way, and later ones, fail with ModelClosedError."""
+        with self._lock:
+            engine, self._engine, self._closed = self._engine, None, True
+        if engine:
+            self._finalizer.detach()
+            engine.close(wait=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Model, **self._given), ()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in self._given.items() if name not in ("api_key", "chat_template"))
+        return f"Model({', '.join(shown)})"
+
+
+def _open(settings: LocalSettings | ServerSettings) -> Engine:
+    if isinstance(settings, ServerSettings):
+        from turnchain.engines.server.engine import ServerEngine
+
+        return ServerEngine(settings)
+    with needs_extra("local"):
+        from turnchain.engines.local.engine import LocalEngine
+    return LocalEngine(settings)

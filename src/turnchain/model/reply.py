@@ -1,0 +1,59 @@
+"""What a model gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from turnchain.messages.history import History
+from turnchain.messages.message import Message, ToolCall
+from turnchain.messages.receipt import Receipt, State
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str
+    thinking: str
+    tool_calls: tuple[ToolCall, ...]
+    state: State
+    parsed: Any = None
+    """With a schema: the Pydantic object, or the JSON value."""
+    receipt: Receipt = field(repr=False)
+    turn: History = field(repr=False)
+    """The question and the answer. After a tool result, the answer alone."""
+    history: History = field(repr=False)
+    """The request's messages, never trimmed, and the answer."""
+
+    @classmethod
+    def of(cls, request: History, answer: Message, thinking: str, parsed: Any) -> "Reply":
+        assert answer.receipt
+        return cls(
+            text=answer.content,
+            thinking=thinking,
+            tool_calls=answer.tool_calls,
+            state=answer.receipt.state,
+            parsed=parsed,
+            receipt=answer.receipt,
+            turn=History([request[-1] if request[-1].role == "user" else None, answer]),
+            history=request + answer,
+        )
+
+    @property
+    def message(self) -> Message:
+        return self.history[-1]
+
+    def to_history(self) -> History:
+        return self.history
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Chunk(str):
+    """A piece of a streamed reply. It is its own text, so chunks print and join; the last one holds the `reply`."""
+
+    thinking: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    reply: Reply | None = None
+
+    @property
+    def text(self) -> str:
+        return str(self)
