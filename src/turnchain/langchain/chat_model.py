@@ -1,0 +1,185 @@
+"""ChatLlamaCpp: a LangChain chat model over turnchain.Model."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import PurePath
+from typing import Any, Literal, Self
+
+from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput, ModelProfile
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
+from langchain_core.tools import BaseTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import ConfigDict, PrivateAttr, model_validator
+
+from turnchain.errors import SettingError, TurnchainError
+from turnchain.langchain import outputs, structured
+from turnchain.langchain.errors import as_langchain_errors
+from turnchain.langchain.settings import ChatSettings
+from turnchain.model.model import Model
+
+
+class ChatLlamaCpp(BaseChatModel, ChatSettings):
+    """A llama.cpp model, in this process (`model_path`) or on a llama-server (`base_url`)."""
+
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
+
+    streaming: bool = False
+    """Whether `invoke` also sends each token to the callbacks."""
+    _core: Model = PrivateAttr()
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**self.without_fixed(values))
+        self._core = self.make_model()
+
+    @model_validator(mode="after")
+    def _set_model_profile(self) -> Self:
+        """The base class resolves the profile here, which would load the vocabulary or call the server."""
+        if self.profile is None:
+            del self.__dict__["profile"]
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return self._resolve_model_profile() if name == "profile" else super().__getattr__(name)  # type: ignore[misc]
+
+    @property
+    def core(self) -> Model:
+        return self._core
+
+    @property
+    def _llm_type(self) -> str:
+        return "turnchain-llama-cpp"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        return self.model_dump(include=set(ChatSettings.model_fields), exclude_none=True)
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        params = super()._get_ls_params(stop=stop or self.stop, **kwargs)
+        params.setdefault("ls_model_name", PurePath(self.model_path or "llama-server").name)
+        return params
+
+    def _resolve_model_profile(self) -> ModelProfile | None:
+        try:
+            facts = self.core.facts
+        except TurnchainError:
+            return None
+        profile = ModelProfile(
+            text_inputs=True,
+            text_outputs=True,
+            image_inputs=facts.vision,
+            image_url_inputs=False,
+            reasoning_output=facts.thinks,
+            tool_calling=True,
+            tool_choice=True,
+            structured_output=True,
+            temperature=True,
+        )
+        if facts.context_limit:
+            profile["max_input_tokens"] = self.core.prompt_budget()
+            profile["max_output_tokens"] = self.core.defaults.get("max_tokens", facts.context_limit)
+        return profile
+
+    def get_token_ids(self, text: str) -> list[int]:
+        return self.core.tokenize(text)
+
+    def get_num_tokens_from_messages(self, messages: list[BaseMessage], tools: Sequence[Any] | None = None) -> int:
+        return self.core.count(messages, [convert_to_openai_tool(tool) for tool in tools or ()])
+
+    def request_options(self, kwargs: dict[str, Any], stop: list[str] | None = None) -> dict[str, Any]:
+        """The Model's options for LangChain's call arguments."""
+        options = {name: value for name, value in kwargs.items() if name != "stream"}
+        options["stop"] = stop or options.get("stop")
+        options["tools"] = [convert_to_openai_tool(tool) for tool in options.get("tools") or ()]
+        choice = options.get("tool_choice")
+        if isinstance(choice, dict):
+            options["tool_choice"] = choice.get("function", choice).get("name") or choice.get("type")
+        elif isinstance(choice, bool):
+            options["tool_choice"] = "any" if choice else None
+        if (response_format := options.pop("response_format", None)) is not None:
+            options["schema"] = structured.schema_of_format(response_format)
+        return options
+
+    def _options(self, stop: list[str] | None, run_manager: Any, kwargs: dict[str, Any]) -> Any:
+        thread = ensure_config().get("configurable", {}).get("thread_id")
+        return {
+            "conversation": thread or (run_manager and run_manager.metadata.get("thread_id"))
+        } | self.request_options(kwargs, stop)
+
+    def _generate(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        with as_langchain_errors():
+            reply = self.core.generate(messages, **self._options(stop, run_manager, kwargs))
+        return ChatResult(generations=[ChatGeneration(message=outputs.message(reply))])
+
+    async def _agenerate(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        with as_langchain_errors():
+            reply = await self.core.agenerate(messages, **self._options(stop, run_manager, kwargs))
+        return ChatResult(generations=[ChatGeneration(message=outputs.message(reply))])
+
+    def _stream(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> Iterator[ChatGenerationChunk]:
+        with as_langchain_errors(), self.core.stream(messages, **self._options(stop, run_manager, kwargs)) as stream:
+            convert = outputs.ChunkConverter(self.output_version)
+            for chunk in stream:
+                yield from convert(chunk)
+
+    async def _astream(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        with as_langchain_errors():
+            async with self.core.astream(messages, **self._options(stop, run_manager, kwargs)) as stream:
+                convert = outputs.ChunkConverter(self.output_version)
+                async for chunk in stream:
+                    for converted in convert(chunk):
+                        yield converted
+
+    def batch(self, inputs: list[Any], config: Any = None, **kwargs: Any) -> list[AIMessage]:
+        return super().batch(inputs, widened(config, self.core.settings.parallel), **kwargs)
+
+    def bind_tools(
+        self,
+        tools: Sequence[dict[str, Any] | type | Callable[..., Any] | BaseTool],
+        *,
+        tool_choice: dict[str, Any] | str | bool | None = None,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """`strict` changes nothing: arguments are always held to their schema while sampling."""
+        return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], tool_choice=tool_choice, **kwargs)
+
+    def with_structured_output(
+        self,
+        schema: dict[str, Any] | type | None = None,
+        *,
+        method: Literal["json_schema", "function_calling", "json_mode"] = "json_schema",
+        include_raw: bool = False,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, Any]:
+        if method not in ("json_schema", "function_calling", "json_mode") or (schema is None and method != "json_mode"):
+            raise SettingError('method is "json_schema" or "function_calling" with a schema, or "json_mode".')
+        return structured.chain(self.bind(**kwargs), schema, method, include_raw=include_raw)
+
+
+def widened(config: RunnableConfig | Sequence[RunnableConfig] | None, width: int) -> Any:
+    """LangChain's thread pool is sized by the cores, which is too few callers to fill the engine's batch."""
+    if isinstance(config, Sequence):
+        return [widened(one, width) for one in config]
+    return {**(config or {}), "max_concurrency": ensure_config(config).get("max_concurrency") or width}
+
+
+def unwrap(llm: Any) -> tuple[Any, dict[str, Any]]:
+    """The chat model inside bindings, retries, fallbacks and structured output, and the arguments bound to it."""
+    kwargs: dict[str, Any] = {}
+    while isinstance(llm, Runnable) and not isinstance(llm, BaseChatModel):
+        parts = vars(llm)
+        kwargs = parts.get("kwargs", {}) | kwargs
+        inner = [parts.get(name) for name in ("bound", "runnable", "default", "first")]
+        if not (llm := next(filter(None, inner), parts.get("steps__", {}).get("raw"))):
+            raise SettingError("This Runnable holds no chat model. Give the model itself, or one with bound tools.")
+    return llm, kwargs

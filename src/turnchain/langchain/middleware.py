@@ -1,0 +1,42 @@
+"""Trimming for create_agent."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from turnchain.errors import MissingExtraError
+from turnchain.langchain.steps import Trim
+
+try:
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest
+except ModuleNotFoundError as error:
+    raise MissingExtraError("TrimMiddleware needs LangChain's agents. Run: pip install langchain") from error
+
+
+class TrimMiddleware(AgentMiddleware[Any, Any]):
+    """Trims each model call, tool schemas counted, and leaves the agent's state whole. Takes the keywords of Trim."""
+
+    def __init__(self, llm: Any = None, **options: Any) -> None:
+        super().__init__()
+        self._llm, self._options = llm, options
+
+    def _trimmed(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+        system = [request.system_message] if request.system_message else []
+        messages = [*system, *request.messages]
+        llm = (self._llm or request.model).bind(**request.model_settings)
+        # A structured response may be bound as one more tool, after this point.
+        tools = [*request.tools, *(spec.schema for spec in getattr(request.response_format, "schema_specs", ()))]
+        window = Trim(llm, tools=tools, **self._options).invoke(messages).window
+        kept: list[Any] = [messages[index] for index in window.dropped.complement(len(messages))]
+        # The state's own messages are left unmarked.
+        kept = window.issue([message.model_copy() for message in kept[:1]] + kept[1:])
+        has_system = bool(system) and 0 not in window.dropped
+        return request.override(system_message=kept[0] if has_system else None, messages=kept[has_system:])
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
+        return handler(self._trimmed(request))
+
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
+    ) -> Any:
+        return await handler(await asyncio.to_thread(self._trimmed, request))

@@ -1,0 +1,10 @@
+"""turnchain as LlamaIndex components."""
+
+from turnchain.errors import needs_extra
+
+with needs_extra("llamaindex"):
+    from turnchain.llamaindex.chat_engine import FittedChatEngine
+    from turnchain.llamaindex.llm import LlamaCPP
+    from turnchain.llamaindex.memory import HistoryMemory
+
+__all__ = ["FittedChatEngine", "HistoryMemory", "LlamaCPP"]

@@ -1,0 +1,179 @@
+"""LlamaCPP: a LlamaIndex LLM over turnchain.Model."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Any, Literal
+
+from llama_index.core.base.llms.generic_utils import messages_to_prompt
+from llama_index.core.base.llms.types import (
+    ChatMessage,
+    ChatResponse,
+    ChatResponseAsyncGen,
+    ChatResponseGen,
+    CompletionResponse,
+    CompletionResponseAsyncGen,
+    CompletionResponseGen,
+    LLMMetadata,
+)
+from llama_index.core.constants import DEFAULT_CONTEXT_WINDOW
+from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
+from llama_index.core.llms.function_calling import FunctionCallingLLM
+from llama_index.core.llms.llm import ToolSelection, default_completion_to_prompt
+from llama_index.core.prompts import BasePromptTemplate
+from llama_index.core.tools import BaseTool
+from pydantic import ConfigDict, Field, PrivateAttr, SecretStr
+
+from turnchain.errors import OutputError, SettingError
+from turnchain.llamaindex import requests, responses
+from turnchain.messages.history import History
+from turnchain.model.model import Model
+from turnchain.model.plan import reply_reserve
+
+
+class LlamaCPP(FunctionCallingLLM):
+    """A llama.cpp model, in this process (`model_path`) or on a llama-server (`base_url`)."""
+
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
+
+    model_path: str | Path | None = None
+    base_url: str | None = None
+    model: str | None = Field(default=None, description="Which model a llama-server in router mode is to use.")
+    api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
+    context_window: int | None = None
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    seed: int | None = None
+    overflow: Literal["error", "trim"] = Field(default="trim", description="Engines add text that no memory can see.")
+    generate_kwargs: dict[str, Any] = Field(default_factory=dict, description="Defaults for each request.")
+    model_kwargs: dict[str, Any] = Field(default_factory=dict, description="Any other keyword of turnchain.Model.")
+    _core: Model = PrivateAttr()
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**{name: value for name, value in values.items() if name not in ("class_name", "verbose")})
+        if (
+            self.messages_to_prompt is not messages_to_prompt
+            or self.completion_to_prompt is not default_completion_to_prompt
+        ):
+            raise SettingError(
+                "The model's own chat template makes the prompt. Remove messages_to_prompt and its twin."
+            )
+        if "api_key" in self.model_kwargs:
+            raise SettingError("Give api_key directly: model_kwargs appears in traces.")
+        settings = {
+            name: getattr(self, name) for name in ("model_path", "base_url", "model", "temperature", "seed", "overflow")
+        }
+        settings |= {"n_ctx": self.context_window, "max_tokens": self.max_new_tokens}
+        settings["api_key"] = self.api_key and self.api_key.get_secret_value()
+        self._core = Model(**settings | self.generate_kwargs | self.model_kwargs)
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "turnchain_llama_cpp"
+
+    @property
+    def core(self) -> Model:
+        return self._core
+
+    @property
+    def metadata(self) -> LLMMetadata:
+        # LLMMetadata has no way to say "unknown"; `core.context_limit` does.
+        window = self.core.context_limit or DEFAULT_CONTEXT_WINDOW
+        return LLMMetadata(
+            context_window=window,
+            num_output=reply_reserve(window, self.core.defaults.get("max_tokens")),
+            is_chat_model=True,
+            is_function_calling_model=True,
+            model_name=self.model or PurePath(self.model_path or "llama-server").name,
+        )
+
+    def _get_messages(self, prompt: BasePromptTemplate, **prompt_args: Any) -> list[ChatMessage]:
+        templates, fill = getattr(prompt, "message_templates", ()), super()._get_messages
+
+        def format(variables: dict[str, Any]) -> requests.Formatted:
+            return requests.restore_history(fill(prompt, **variables), templates)
+
+        return requests.fit_context(self.core, format, prompt_args) if self.overflow == "trim" else format(prompt_args)
+
+    def _chunks(self, messages: Sequence[ChatMessage], kwargs: dict[str, Any]) -> ChatResponseGen:
+        window, options = requests.read(messages, kwargs)
+        with self.core.stream(window, **options) as stream:
+            yield from map(responses.Accumulator(), stream)
+
+    async def _achunks(self, messages: Sequence[ChatMessage], kwargs: dict[str, Any]) -> ChatResponseAsyncGen:
+        (window, options), accumulate = requests.read(messages, kwargs), responses.Accumulator()
+        async with self.core.astream(window, **options) as stream:
+            async for chunk in stream:
+                yield accumulate(chunk)
+
+    @llm_chat_callback()
+    def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        window, options = requests.read(messages, kwargs)
+        return responses.whole(self.core.generate(window, **options))
+
+    @llm_chat_callback()
+    async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        window, options = requests.read(messages, kwargs)
+        return responses.whole(await self.core.agenerate(window, **options))
+
+    @llm_chat_callback()
+    def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:
+        return self._chunks(messages, kwargs)
+
+    @llm_chat_callback()
+    async def astream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseAsyncGen:
+        return self._achunks(messages, kwargs)
+
+    # A completion is one user turn, whatever `formatted` says: text never becomes markup.
+
+    @llm_completion_callback()
+    def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
+        return responses.completion(responses.whole(self.core.generate(prompt, **kwargs)))
+
+    @llm_completion_callback()
+    async def acomplete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
+        return responses.completion(responses.whole(await self.core.agenerate(prompt, **kwargs)))
+
+    @llm_completion_callback()
+    def stream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseGen:
+        return (responses.completion(part) for part in self._chunks([ChatMessage(prompt)], kwargs))
+
+    @llm_completion_callback()
+    async def astream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseAsyncGen:
+        return (responses.completion(part) async for part in self._achunks([ChatMessage(prompt)], kwargs))
+
+    def _prepare_chat_with_tools(
+        self,
+        tools: Sequence[BaseTool],
+        user_msg: str | ChatMessage | None = None,
+        chat_history: list[ChatMessage] | None = None,
+        verbose: bool = False,
+        allow_parallel_tool_calls: bool = False,
+        tool_required: bool = False,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        question = [ChatMessage(user_msg) if isinstance(user_msg, str) else user_msg] if user_msg else []
+        return {
+            **kwargs,
+            "messages": [*(chat_history or ()), *question],
+            "tools": [tool.metadata.to_openai_tool(skip_length_check=True) for tool in tools],
+            "tool_choice": kwargs.get("tool_choice") or ("any" if tool_required else "auto"),
+            "parallel_tool_calls": allow_parallel_tool_calls,
+        }
+
+    def get_tool_calls_from_response(
+        self, response: ChatResponse, error_on_no_tool_call: bool = True, **kwargs: Any
+    ) -> list[ToolSelection]:
+        calls = History.of(response.message)[0].tool_calls
+        if error_on_no_tool_call and not calls:
+            raise OutputError("The reply holds no tool call. Pass tool_required=True.", response.message.content or "")
+        return [ToolSelection(tool_id=call.id, tool_name=call.name, tool_kwargs=call.arguments) for call in calls]
+
+    def structured_predict(self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any) -> Any:
+        response = self.chat(self._get_messages(prompt, **prompt_args), schema=output_cls, **llm_kwargs or {})
+        return output_cls.model_validate_json(response.message.content)
+
+    async def astructured_predict(
+        self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any
+    ) -> Any:
+        response = await self.achat(self._get_messages(prompt, **prompt_args), schema=output_cls, **llm_kwargs or {})
+        return output_cls.model_validate_json(response.message.content)

@@ -1,0 +1,66 @@
+"""Replies as LlamaIndex responses."""
+
+from collections import deque
+from contextvars import ContextVar
+from typing import Any
+
+from llama_index.core.base.llms.types import (
+    ChatMessage,
+    ChatResponse,
+    CompletionResponse,
+    TextBlock,
+    ThinkingBlock,
+    ToolCallBlock,
+)
+
+from turnchain.messages import origins
+from turnchain.messages.message import Message, ToolCall
+from turnchain.model.reply import Chunk, Reply
+
+listening: ContextVar[deque[Message] | None] = ContextVar("turnchain_memory", default=None)
+"""Where the memory that was last read in this context collects answers. Stock engines rebuild them from bare text."""
+
+
+def _message(text: str, thinking: str, calls: tuple[ToolCall, ...]) -> ChatMessage:
+    blocks: list[Any] = [ThinkingBlock(content=thinking)] if thinking else []
+    blocks.append(TextBlock(text=text))
+    blocks += [ToolCallBlock(tool_call_id=call.id, tool_name=call.name, tool_kwargs=call.arguments) for call in calls]
+    return ChatMessage(role="assistant", blocks=blocks)
+
+
+def whole(reply: Reply, delta: str | None = None) -> ChatResponse:
+    message, receipt = _message(reply.text, reply.thinking, reply.tool_calls), reply.receipt
+    origins.remember(message, reply.message)
+    if (answers := listening.get()) is not None:
+        answers.append(reply.message)
+    usage = {"prompt_tokens": receipt.input_tokens, "completion_tokens": receipt.output_tokens}
+    facts = {"receipt": receipt.to_dict(), "state": reply.state}
+    return ChatResponse(message=message, delta=delta, raw={**facts, "usage": usage}, additional_kwargs=facts | usage)
+
+
+class Accumulator:
+    """LlamaIndex streams the whole message so far with each delta."""
+
+    def __init__(self) -> None:
+        self._text = self._thinking = ""
+        self._calls: tuple[ToolCall, ...] = ()
+
+    def __call__(self, chunk: Chunk) -> ChatResponse:
+        if chunk.reply:
+            return whole(chunk.reply, "")
+        self._text += chunk
+        self._thinking += chunk.thinking
+        self._calls += chunk.tool_calls
+        extra = {"thinking_delta": chunk.thinking} if chunk.thinking else {}
+        return ChatResponse(
+            message=_message(self._text, self._thinking, self._calls), delta=chunk.text, additional_kwargs=extra
+        )
+
+
+def completion(response: ChatResponse) -> CompletionResponse:
+    return CompletionResponse(
+        text=response.message.content or "",
+        delta=response.delta,
+        raw=response.raw,
+        additional_kwargs=response.additional_kwargs,
+    )
