@@ -1,0 +1,3 @@
+from turnchain.cli import main
+
+main()

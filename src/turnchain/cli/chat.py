@@ -1,0 +1,88 @@
+"""An interactive chat that survives its window and its process."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from turnchain.cli import output
+from turnchain.cli.options import Json, ModelName, ReplyTokens, WindowSize, open_model
+from turnchain.errors import SettingError, SystemPromptError, TurnchainError
+from turnchain.messages import files
+from turnchain.messages.history import History
+from turnchain.model.reply import Reply
+from turnchain.model.run import Stream
+
+
+def chat(
+    model: ModelName,
+    file: Annotated[Path | None, Argument(help="Resumed if it exists, and saved after every turn.")] = None,
+    system: Annotated[str | None, Option(help="The system prompt of a new conversation.")] = None,
+    n_ctx: WindowSize = None,
+    reply_tokens: ReplyTokens = None,
+    temperature: float | None = None,
+    seed: int | None = None,
+    cache_dir: Annotated[
+        Path | None, Option(help="Keep the KV cache here, so that a resumed chat starts warm.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Chat, one question a line. Ctrl-C stops a reply, and Ctrl-D ends the chat."""
+    history = _resume(file, system)
+    settings = {"n_ctx": n_ctx, "max_tokens": reply_tokens, "temperature": temperature, "seed": seed}
+    with open_model(model, overflow="trim", cache_dir=cache_dir, **settings) as opened:
+        opened.engine()
+        for question in _questions():
+            try:
+                reply = _print_reply(opened.stream(question, history=history), as_json)
+            except TurnchainError as error:
+                if not sys.stdin.isatty():
+                    raise
+                output.error(error, as_json=as_json)
+                continue
+            history = reply.history
+            if file:
+                history.save(file)
+
+
+def _resume(file: Path | None, system: str | None) -> History:
+    history = History()
+    if file and file.exists():
+        history = History.load(file)
+        if not files.is_ours(file):
+            raise SettingError(f"Saving would replace {file} with another format. Convert it: History.load(a).save(b).")
+        output.note(f"Resumed {len(history)} messages.")
+    elif file and not file.parent.is_dir():
+        raise SettingError(f"There is no folder {file.parent} to save the chat in.")
+    if system and history and history.system != system:
+        raise SystemPromptError("--system differs from the resumed conversation's. Leave it out, or start a new file.")
+    return history.append("system", system) if system and not history else history
+
+
+def _questions() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() its line editing)
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " * interactive)).strip():
+                yield line
+
+
+def _print_reply(stream: Stream, as_json: bool) -> Reply:
+    previous = signal.signal(signal.SIGINT, lambda *_: stream.cancel())
+    try:
+        for chunk in stream:
+            if not as_json:
+                output.say(chunk, end="")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    reply = stream.reply
+    ending = {"complete": "", "length": " [cut off]", "cancelled": " [stopped]"}[reply.state]
+    data = {"text": reply.text, "thinking": reply.thinking, "state": reply.state, "receipt": reply.receipt.to_dict()}
+    output.result(data, ending, as_json=as_json)
+    return reply
