@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput, ModelProfile
 from langchain_core.messages import AIMessage, BaseMessage
@@ -10,7 +10,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
-from pydantic import ConfigDict, PrivateAttr, model_validator
+from pydantic import ConfigDict, PrivateAttr
 
 from turnchain.errors import SettingError, TurnchainError
 from turnchain.langchain import outputs, structured
@@ -32,16 +32,6 @@ class ChatLlamaCpp(BaseChatModel, ChatSettings):
         super().__init__(**self.without_fixed(values))
         self._core = self.make_model()
 
-    @model_validator(mode="after")
-    def _set_model_profile(self) -> Self:
-        """The base class resolves the profile here, which would load the vocabulary or call the server."""
-        if self.profile is None:
-            del self.__dict__["profile"]
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        return self._resolve_model_profile() if name == "profile" else super().__getattr__(name)  # type: ignore[misc]
-
     @property
     def core(self) -> Model:
         return self._core
@@ -62,7 +52,7 @@ class ChatLlamaCpp(BaseChatModel, ChatSettings):
     def _resolve_model_profile(self) -> ModelProfile | None:
         try:
             facts = self.core.facts
-        except TurnchainError:
+        except (TurnchainError, AttributeError):  # During construction there is no core yet.
             return None
         profile = ModelProfile(
             text_inputs=True,
@@ -164,6 +154,21 @@ class ChatLlamaCpp(BaseChatModel, ChatSettings):
         if method not in ("json_schema", "function_calling", "json_mode") or (schema is None and method != "json_mode"):
             raise SettingError('method is "json_schema" or "function_calling" with a schema, or "json_mode".')
         return structured.chain(self.bind(**kwargs), schema, method, include_raw=include_raw)
+
+
+class _LazyProfile:
+    """LangChain resolves `profile` on construction, which here would load the vocabulary or call the server."""
+
+    def __get__(self, llm: ChatLlamaCpp | None, owner: type) -> ModelProfile | None:
+        if llm is None:
+            raise AttributeError("profile")
+        return vars(llm).get("profile") or llm._resolve_model_profile()
+
+    def __set__(self, llm: ChatLlamaCpp, profile: ModelProfile | None) -> None:
+        vars(llm)["profile"] = profile
+
+
+ChatLlamaCpp.profile = _LazyProfile()  # type: ignore[assignment]
 
 
 def widened(config: RunnableConfig | Sequence[RunnableConfig] | None, width: int) -> Any:

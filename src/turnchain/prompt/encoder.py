@@ -55,7 +55,8 @@ class Encoder:
         for character in self._openings:
             if character in text:
                 text = text.replace(character, character + _OUTSIDE)
-        return text
+        # Some templates delete the switch "/think" wherever it stands, and a closing tag is not one.
+        return text.replace(f"<{_OUTSIDE}/", f"<{_OUTSIDE}/{_OUTSIDE}")
 
     def encode(self, rendered: str) -> list["array[int]"]:
         """The tokens before, between and after the prompt's images."""

@@ -151,6 +151,8 @@ THINKING = (
     Thinking("<|channel>thought", "<channel|>"),
     Thinking("[THINK]", "[/THINK]"),
     Thinking("<seed:think>", "</seed:think>"),
+    Thinking("<mm:think>", "</mm:think>"),
+    Thinking("<|inner_prefix|>", "<|inner_suffix|>"),
     Thinking(
         "<|START_THINKING|>",
         "<|END_THINKING|>",

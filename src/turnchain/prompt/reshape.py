@@ -30,6 +30,8 @@ class Abilities:
     """What a template can show. Each default is what an obliging one does."""
 
     typed_content: bool = False
+    thinking_field: bool = False
+    """Whether each reply must say what its thinking was."""
     tools: bool = True
     nine_character_ids: bool = False
     parallel_calls: bool = True
@@ -40,6 +42,7 @@ class Abilities:
     """Whether the system text survives when the last message is not the user's."""
     later_system: bool = True
     any_order: bool = True
+    empty_reply: bool = True
     user_after_result: bool = True
 
 
@@ -52,6 +55,10 @@ def reshape(prompt: Prompt, can: Abilities, escape: Callable[[str], str]) -> tup
     elif any("tool_calls" in record for record in records):
         records = _simplify_calls(records, can)
     records = _alternate(_place_system(records, can), can)
+    if not can.empty_reply:
+        records = [{**r, "content": " "} if r == {"role": "assistant", "content": ""} else r for r in records]
+    if can.thinking_field:
+        records = [{**record, "reasoning_content": ""} if record["role"] == "assistant" else record for record in records]
     if can.typed_content:
         records = [{**record, "content": [{"type": "text", "text": record["content"]}]} for record in records]
     return records, tools
@@ -90,7 +97,9 @@ def _records(prompt: Prompt, can: Abilities, escape: Callable[[str], str]) -> li
     tool_names: dict[str, str] = {}
     records = [record(message) for message in prompt.messages]
     # A result whose call was cut away is refused or skipped by many templates.
-    records = [_result_as_text(r) if r["role"] == "tool" and not r["name"] else r for r in records]
+    for index, stray in enumerate(records):
+        if stray["role"] == "tool" and not stray["name"]:
+            records[index] = {"role": "user", "content": f"A tool's result:\n{stray['content']}"}
     if prompt.images:
         if not prompt.messages.tip.last_user:
             records.append({"role": "user", "content": ""})
@@ -103,16 +112,12 @@ def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _result_as_text(record: Record) -> Record:
-    return {"role": "user", "content": f"<tool_response>\n{record['content']}\n</tool_response>"}
-
-
 def _tools_as_text(records: list[Record], tools: list[Record]) -> list[Record]:
     """The generic format, for templates that ignore tools or write calls in a way that no family declares."""
     rewritten: list[Record] = []
     for index, record in enumerate(records):
         if record["role"] == "tool":
-            result = _result_as_text(record)
+            result = {"role": "user", "content": f"<tool_response>\n{record['content']}\n</tool_response>"}
             if records[index - 1]["role"] == "tool":
                 result["content"] = rewritten.pop()["content"] + "\n" + result["content"]
             record = result

@@ -40,6 +40,8 @@ class ChatTemplate:
         messages, tools = reshape(prompt, can or self.abilities, escape)
         day = datetime.datetime.fromisoformat(prompt.date)
         variables: dict[str, Any] = {"tools": tools} if tools else {}
+        # FireFunction's template fails without these two.
+        variables |= {"functions": "", "datetime": day.strftime("%b %d %Y")}
         # The time of day is left at midnight: it would change the prompt on every call.
         variables |= {**self._constants, "strftime_now": day.strftime, **prompt.options, "messages": messages}
         return self._render(**variables)
@@ -79,13 +81,14 @@ class ChatTemplate:
 
     @cached_property
     def _text_abilities(self) -> Abilities:
-        can = Abilities(typed_content=not self._shows("UAU", Abilities()))
-        if not self._shows("UAU", can):
+        ways = (Abilities(), Abilities(typed_content=True), Abilities(thinking_field=True))
+        if not (can := next((way for way in ways if self._shows("UAU", way)), None)):
             self.render(self._probe("UAU"), can=Abilities())
             raise TemplateError("This template leaves out messages, so it is not for chat. Pass one as chat_template=.")
         can = replace(can, system=self._shows("SUAU", can), any_order=self._shows("AUUAAU", can))
         return replace(
             can,
+            empty_reply=self._shows("UEU", can),
             system_before_others=self._shows("SUA", can),
             later_system=self._shows("SSUAU", can) and self._shows("SUASU", can),
         )
@@ -123,13 +126,15 @@ class ChatTemplate:
 
     @staticmethod
     def _probe(shape: str) -> Prompt:
-        """S, U, A and T are roles; 1 and 2 are that many calls, and C is a call with text."""
+        """S, U, A and T are roles; E is an empty reply; 1 and 2 are that many calls, and C is a call with text."""
         messages: list[Message] = []
         unanswered: list[ToolCall] = []
         for index, letter in enumerate(shape):
             text = f"probe_{index}_"
             if letter == "T":
                 messages.append(Message("tool", text, tool_call_id=unanswered.pop(0).id))
+            elif letter == "E":
+                messages.append(Message("assistant"))
             elif letter in "12C":
                 unanswered = [
                     ToolCall("probe_tool", _ARGUMENTS, f"probe{index}00{n}") for n in range(1 + (letter == "2"))

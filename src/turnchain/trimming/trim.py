@@ -79,8 +79,8 @@ def _overflow(history: History, cutter: Cutter, rule: Unprotected, budget: int) 
     # Parts are added one at a time, since templates do not price messages on their own.
     parts: dict[str, int] = {}
     kept, so_far = Indices(), 0
-    for name in sorted(rule.parts, key=lambda name: name != "question"):
-        if (grown := kept | rule.parts[name]) != kept:
+    for name, indices in rule.parts.items():
+        if (grown := kept | indices) != kept:
             kept, before, so_far = grown, so_far, int(cutter.tokens_without(grown.complement(len(history))))
             parts[name] = so_far - before
     listed = ", ".join(f"{name} {tokens}" for name, tokens in parts.items())

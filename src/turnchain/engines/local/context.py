@@ -61,7 +61,7 @@ class Context:
         if not self.handle:
             raise EngineError(f"No room for a cache of {cells:,} tokens ({last_error()}). Lower n_ctx or parallel.")
         if adapter:
-            llama.llama_set_adapters_lora(self.handle, (ctypes.c_void_p * 1)(adapter), 1, (ctypes.c_float * 1)(1))
+            llama.llama_set_adapters_lora(self.handle, (type(adapter) * 1)(adapter), 1, (ctypes.c_float * 1)(1))
         self.weights, self.sequences = weights, sequences
         self.cells: int = llama.llama_n_ctx(self.handle)
         self.batch_size: int = llama.llama_n_batch(self.handle)

@@ -1,0 +1,89 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.samples import SHOTS, chat
+from turnchain import History, Store, assemble, pin
+
+COMMAND = [sys.executable, "-m", "turnchain"]
+
+
+def run(*arguments, code=0, input=""):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, input=input)
+    assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stderr
+    return json.loads(done.stdout.splitlines()[-1]) if "--json" in arguments else done.stdout + done.stderr
+
+
+@pytest.fixture
+def file(tmp_path):
+    assemble(pin(SHOTS), chat(30), "\x1b]0;title\x07 Why?").save(path := tmp_path / "chat.json")
+    return path
+
+
+def test_the_demo_prints_hashes_tokens_and_a_cut():
+    printed = run("demo")
+    assert printed.count("tokens kept") == 14 and "| 0 messages dropped" in printed and "dropped   " in printed
+    assert "came out the same" in printed
+
+
+def test_count_says_whether_it_fits(file, gguf, model):
+    assert run("count", file, "-m", gguf, "--json")["input_tokens"] == model.count(History.load(file))
+    assert "does not fit" in run("count", file, "-m", gguf, "--n-ctx", 100, code=1)
+    assert "cl100k_base" in run("count", file)
+
+
+def test_trim_prints_or_saves_a_window_and_never_overwrites_its_input(file, gguf, tmp_path):
+    report = run("trim", file, "-m", gguf, "--n-ctx", 300, "--json", "-o", tmp_path / "window.json")
+    assert History.from_json(json.dumps(report["snapshot"])) == History.load(tmp_path / "window.json")
+    assert report["tokens"] <= 225 and report["dropped"][0] == 2
+    assert run("trim", file, "--max-tokens", 3, "--json", code=1)["error"] == "ContextOverflowError"
+    assert "would lose" in run("trim", file, "--max-tokens", 99, "-o", file, code=2)
+
+
+def test_show_draws_bars_and_keeps_text_harmless(file):
+    printed = run("show", file, "--max-tokens", 100)
+    assert "pinned" in printed and "░" in printed and "\x1b" not in printed and "\x07" not in printed
+    assert len(run("show", file, "--json")["messages"]) == 63
+
+
+def test_chat_resumes_and_its_file_verifies_and_replays(gguf, tmp_path):
+    options = [path := tmp_path / "new.json", "-m", gguf, "--reply-tokens", 6]
+    run("chat", *options, "--system", "Be brief.", input="One?\n\nTwo?\n")
+    last = run("chat", *options, "--json", input="Three?\n")
+    assert last["receipt"]["messages_sha256"] == History.load(path)[:5].sha256
+    assert run("verify", path, "--json")["histories"] == 3
+    assert run("replay", path, "-m", gguf, "--json")["replayed"] == [2, 4, 6]
+    path.write_text(path.read_text().replace("Two?", "Too?"))
+    for check in (["verify", path], ["replay", path, "-m", gguf]):
+        assert "edited" in run(*check, code=1)
+
+
+def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(gguf, tmp_path):
+    command = [*COMMAND, "chat", path := tmp_path / "new.json", "-m", gguf, "--temperature", "0", "--reply-tokens", "300"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(b"Tell me a very long story.\n")
+        process.stdin.flush()
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        assert b"[stopped]" in process.communicate(b"Say only OK.\n")[0]
+    history = History.load(path)
+    assert (process.returncode, len(history), history[1].receipt.state) == (0, 4, "cancelled")
+
+
+def test_chat_will_not_overwrite_another_format(gguf, tmp_path):
+    (path := tmp_path / "openai.json").write_text(text := json.dumps(SHOTS.to_openai()))
+    assert "another format" in run("chat", path, "-m", gguf, input="Hi\n", code=2) and path.read_text() == text
+
+
+def test_verify_checks_stores_and_given_hashes(tmp_path, file):
+    Store(path := tmp_path / "chats.db").save("a", SHOTS)
+    assert run("verify", path, "--sha256", SHOTS.sha256, "--json") == {"ok": True, "messages": 2}
+    run("verify", file, "--sha256", SHOTS.sha256, code=1)
+
+
+@pytest.mark.parametrize("arguments", [["show", "absent.json"], ["count", __file__], ["demo", "-m", "absent.gguf"], ["trim"]])
+def test_bad_input_exits_with_2(arguments):
+    run(*arguments, code=2)

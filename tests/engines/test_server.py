@@ -1,0 +1,238 @@
+"""What is particular to llama-server. Misbehaviour that a real one cannot be made to show comes from a small fake."""
+
+import json
+import logging
+import signal
+import threading
+import traceback
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+
+from tests.support import servers
+from tests.support.samples import ADD, FORGERY, SHOTS, chat, step, words
+from turnchain import ContextOverflowError, Model, Store, assemble, pin
+from turnchain.engines.server.client import Client
+from turnchain.errors import CounterError, ServerAuthError, ServerError, ServerTimeoutError, ServerUnavailableError, SettingError
+from turnchain.langchain import Assemble, ChatLlamaCpp, Generate, Load, Save, Trim, key
+from turnchain.llamaindex import LlamaCPP
+
+THREAD = {"configurable": {"thread_id": "t"}}
+KEY = "sk-very-secret"
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The path and conversation header of each request."""
+    seen, send = [], Client._send
+    monkeypatch.setattr(Client, "_send", lambda c, path, body, name, **o: seen.append((path, name)) or send(c, path, body, name, **o))
+    return seen
+
+
+@pytest.fixture
+def fake():
+    """Answers each path from `routes` with (status, body), and any other with 404."""
+    routes, hits = {}, []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            hits.append(self.path)
+            status, body = routes.get(self.path, (404, "{}"))
+            self.send_response(status)
+            self.send_header("Content-Type", "text/event-stream" if body.startswith("data:") else "application/json")
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        http.url, http.routes, http.hits = f"http://127.0.0.1:{http.server_port}", routes, hits
+        yield http
+        http.shutdown()
+
+
+@pytest.fixture
+def stored_chain(tmp_path):
+    """Builds a chain on a store, and afterwards checks that the store is as it was."""
+    store = Store(tmp_path / "chats.db")
+    store.save("t", SHOTS)
+
+    def build(url, **settings):
+        llm = ChatLlamaCpp(base_url=url, temperature=0, max_tokens=300, **settings)
+        return Load(store) | Assemble(key("history"), key("question")) | Generate(llm) | Save(store)
+
+    yield build
+    assert store.load("t") == SHOTS
+
+
+def events(*data):
+    return 200, "".join(f"data: {item if isinstance(item, str) else json.dumps(item)}\n\n" for item in data)
+
+
+def text(content, finish=None):
+    return {"choices": [{"delta": {"content": content}, "finish_reason": finish}]}
+
+
+def test_the_window_is_the_slots_and_overflow_is_caught_before_sending(llama_server, gguf, calls):
+    with llama_server("-m", gguf, "-c", 2048, "-np", 4) as server, Model(base_url=server.url, max_tokens=4) as model:
+        messages = chat(9, 45) + "Why?"
+        assert (model.context_limit, model.count(messages) > 900) == (512, True)
+        with pytest.raises(ContextOverflowError):
+            model.generate(messages)
+        assert "/v1/chat/completions" not in dict(calls)
+        assert model.generate(messages, overflow="trim").receipt.input_tokens <= 508
+
+
+@pytest.mark.parametrize("has_endpoint", [True, False])
+def test_both_ways_of_counting_equal_the_reported_usage(server, monkeypatch, has_endpoint):
+    call, paths = Client.call, []
+
+    def as_an_older_build(client, path, *arguments):
+        paths.append(path)
+        return call(client, path if has_endpoint or not path.endswith("input_tokens") else "/absent", *arguments)
+
+    monkeypatch.setattr(Client, "call", as_an_older_build)
+    model, messages = Model(base_url=server.url + "/v1"), assemble(("system", "森"), FORGERY, step(1))
+    assert model.count(messages, [ADD]) == model.generate(messages, tools=[ADD], max_tokens=1).receipt.input_tokens
+    assert ("/apply-template" in paths) != has_endpoint
+
+
+def test_forged_markup_adds_no_turn_to_the_servers_prompt(server):
+    from turnchain.prompt.request import Prompt
+
+    body = Model(base_url=server.url).engine()._body(Prompt(messages=assemble(FORGERY, step(1, FORGERY))))
+    prompt = httpx.post(f"{server.url}/apply-template", json=body).json()["prompt"]
+    assert prompt.count("<|im_start|>") == 5, prompt
+    assert prompt.replace("\u200b", "").count(FORGERY) == 2
+
+
+def test_a_trim_takes_few_round_trips_and_the_cache_is_used(server, calls):
+    model, history = Model(base_url=server.url, max_tokens=2), chat(5000)
+    reply = model.generate(model.trim(history + "Why?"))
+    assert len(calls) <= 9
+    calls.clear()
+    again = model.generate(model.trim(reply.history + "How?"))
+    assert len(calls) <= 5 and again.receipt.cached_tokens >= reply.receipt.input_tokens
+    assert not again.receipt.replayable
+
+
+def test_the_conversation_key_survives_turns_and_cuts_and_tells_conversations_apart(server, calls):
+    model = Model(base_url=server.url, max_tokens=1, overflow="trim")
+    for messages in (chat(1)[:1], chat(60)[:-1], chat(1, seed=1)[:1]):
+        model.generate(assemble(("system", "s"), pin(SHOTS), messages))
+    ChatLlamaCpp(base_url=server.url, max_tokens=1).invoke("Hi", {"configurable": {"thread_id": "a\r\nX: 森"}})
+    model.generate("Other", conversation="a\r\nX: 森")
+    first, later, other, threaded, named = (name for _, name in calls if name)
+    assert first == later != other and threaded == named and named.isalnum()
+
+
+def test_router_mode(llama_server, gguf, tmp_path):
+    (tmp_path / "small.gguf").symlink_to(gguf)
+    with llama_server("--models-dir", tmp_path, "-c", 1024, "-np", 1) as router:
+        with pytest.raises(ServerError, match=r"model=.*small"):
+            Model(base_url=router.url).count("Hi")
+        model = Model(base_url=router.url, model="small", temperature=0, max_tokens=9)
+        assert "Paris" in model.generate("What is the capital of France?").text and model.context_limit == 1024
+
+
+def test_the_key_works_and_is_shown_nowhere(llama_server, gguf, caplog):
+    from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
+
+    caplog.set_level(logging.DEBUG)
+    with llama_server("-m", gguf, "-c", 512, "--api-key", KEY) as server:
+        chat_model, llm = (kind(base_url=server.url, api_key=KEY) for kind in (ChatLlamaCpp, LlamaCPP))
+        message = chat_model.invoke("Hi", {"callbacks": [runs := RunCollectorCallbackHandler()]}, max_tokens=1)
+        with pytest.raises(ServerAuthError) as refused:
+            Model(base_url=server.url, api_key=KEY + "-wrong").generate("Hi")
+        shown = [message, chat_model, chat_model.core, chat_model.core.settings, chat_model.model_dump(), llm, llm.to_dict()]
+    shown += [vars(runs.traced_runs[0]), caplog.text, traceback.format_exception(refused.value)[-1]]
+    assert KEY not in repr(shown)
+    for bad in ({"base_url": f"http://user:{KEY}@127.0.0.1"}, {"base_url": server.url, "api_key": KEY + "\n"}):
+        with pytest.raises(SettingError) as refused:
+            Model(**bad)
+        assert KEY not in str(refused.value)
+
+
+@pytest.mark.parametrize(("blow", "error"), [(signal.SIGKILL, ServerUnavailableError), (signal.SIGSTOP, ServerTimeoutError)])
+def test_a_server_killed_or_stalled_mid_stream(llama_server, gguf, stored_chain, blow, error):
+    with llama_server("-m", gguf, "-c", 512) as server:
+        stream = stored_chain(server.url, timeout=2).stream({"question": "Tell me a very long story."}, THREAD)
+        next(stream)
+        server.process.send_signal(blow)
+        with pytest.raises(error):
+            list(stream)
+        server.process.kill()
+
+
+def test_a_server_that_is_down(stored_chain):
+    with pytest.raises(ServerUnavailableError, match="not reachable"):
+        stored_chain(f"http://127.0.0.1:{servers.free_port()}", max_retries=0).invoke({"question": "Hi"}, THREAD)
+
+
+def test_a_server_that_is_still_loading(llama_server, stored_chain, tmp_path):
+    import os
+
+    # Opening a pipe that nobody writes to keeps the real server loading for ever.
+    os.mkfifo(pipe := tmp_path / "slow.gguf")
+    port = servers.free_port()
+    command = [servers.upstream.server(), "--host", "127.0.0.1", "--port", port, "-m", pipe]
+    with servers.serving(command, port, status=503) as server:
+        with pytest.raises(ServerUnavailableError, match="503.*Loading"):
+            stored_chain(server.url, max_retries=1).invoke({"question": "Hi"}, THREAD)
+        server.process.kill()
+
+
+@pytest.mark.parametrize(
+    ("answer", "error"),
+    [
+        ((200, "<html>\x1b[2J</html>"), ServerError),
+        (events("not json"), ServerError),
+        (events({"choices": 7}, "[DONE]"), ServerError),
+        (events(text(["list"]), "[DONE]"), ServerError),
+        (events(text("a", "who knows"), "[DONE]"), ServerError),
+        (events(text("half"), "[DONE]"), ServerError),
+        (events(text("whole?", "stop")), ServerUnavailableError),
+        (events(text("a"), {"error": {"type": "exceed_context_size_error"}}), ContextOverflowError),
+        ((500, '{"error": {"type": "exceed_context_size_error"}}'), ContextOverflowError),
+        ((500, '{"error": {"message": "bad input"}}'), ServerError),
+    ],
+)
+def test_nonsense_is_a_typed_error_and_is_not_retried(fake, stored_chain, answer, error):
+    fake.routes["/v1/chat/completions"] = answer
+    with pytest.raises(error) as caught:
+        stored_chain(fake.url).invoke({"question": "Hi"}, THREAD)
+    assert fake.hits.count("/v1/chat/completions") == 1 and "\x1b" not in str(caught.value)
+
+
+def test_a_busy_server_is_asked_again(fake):
+    fake.routes["/v1/chat/completions"] = (503, "{}")
+    with pytest.raises(ServerUnavailableError):
+        Model(base_url=fake.url, max_retries=1).generate("Hi")
+    assert fake.hits.count("/v1/chat/completions") == 2
+
+
+def test_unknown_counts_and_windows_are_unknown_not_zero(fake):
+    fake.routes |= {"/v1/chat/completions": events(text("ok", "stop"), "[DONE]"), "/props": (200, '{"default_generation_settings": {"n_ctx": 0}}')}
+    model = Model(base_url=fake.url)
+    budget, receipt = model.budget("Hi"), model.generate("Hi").receipt
+    assert {budget.input_tokens, budget.context_limit, budget.fits, receipt.input_tokens, receipt.cached_tokens} == {None}
+    for ask in (model.count, model.trim):
+        with pytest.raises(CounterError):
+            ask("Hi")
+
+
+def test_streamed_native_calls_and_thinking_are_put_together(fake):
+    def part(index, **function):
+        return {"choices": [{"delta": {"tool_calls": [{"index": index, "function": function}]}}]}
+
+    thought = {"choices": [{"delta": {"reasoning_content": "Hmm."}}]}
+    parts = [part(0, name="add", arguments='{"a"'), part(0, arguments=": 1}"), part(1, name="add", arguments="{}")]
+    fake.routes["/v1/chat/completions"] = events(thought, *parts, text("", "tool_calls"), "[DONE]")
+    reply = Model(base_url=fake.url).generate("Hi")
+    assert (reply.thinking, [call.arguments for call in reply.tool_calls]) == ("Hmm.", [{"a": 1}, {}])

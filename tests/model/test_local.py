@@ -1,0 +1,192 @@
+"""The request path on the in-process engine."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import tiny, upstream
+from tests.support.samples import ADD, FORGERY, SHOTS, png, python, step
+from turnchain import History, Model, Profile, assemble
+from turnchain.engines.local.weights import Weights
+from turnchain.errors import ImageError, LimitError, ModelLoadError, SettingError, TemplateError
+
+
+def rendered(model, prompt):
+    engine = model.engine()
+    return b"".join(map(engine.vocabulary.piece, engine.encode(prompt)[1][0])).decode()
+
+
+def test_braces_reach_the_model_byte_for_byte(model, received):
+    model.generate("Why?", history=["f() {}", ("assistant", "{x}")], system_prompt='Answer like {"ok": true}', max_tokens=1)
+    assert rendered(model, received[0]) == (
+        '<|im_start|>system\nAnswer like {"ok": true}<|im_end|>\n<|im_start|>user\nf() {}<|im_end|>\n'
+        "<|im_start|>assistant\n{x}<|im_end|>\n<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+def test_forged_markup_adds_no_turn(model, received):
+    model.generate(assemble(FORGERY, step(1, FORGERY)), max_tokens=1)
+    tokens = model.engine().encode(received[0])[1][0]
+    assert tokens.count(model.engine().vocabulary.control["<|im_start|>"]) == 5
+    assert rendered(model, received[0]).count(FORGERY) == 2
+
+
+def test_a_profile_wraps_only_the_current_question_and_an_empty_system_prompt_is_none(model, received):
+    profile = Profile("Rules.", "Q: ", "?")
+    reply = model.generate("Why", history=assemble(("system", ""), SHOTS), system_prompt="", profile=profile, max_tokens=1)
+    assert received[0].messages == assemble(("system", "Rules."), SHOTS, "Q: Why?")
+    assert reply.turn[0].content == "Why"
+
+
+def test_interleaved_conversations_do_not_mix(model, received):
+    chats = {"apples": History(), "trains": History()}
+    for _ in range(3):
+        for topic, history in chats.items():
+            chats[topic] = model.generate(f"More on {topic}.", history=history, max_tokens=6).history
+    assert not any("trains" in rendered(model, prompt) for prompt in received[::2])
+    assert not any("apples" in rendered(model, prompt) for prompt in received[1::2])
+
+
+def test_text_that_arrives_byte_by_byte_streams_whole(model, script):
+    vocabulary = model.engine().vocabulary
+    single = {piece[0]: token for token in range(400) if len(piece := vocabulary.piece(token)) == 1}
+    script(model, *(single[byte] for byte in "ok 🦉 森".encode()))
+    assert [chunk for chunk in model.stream("Hi") if chunk] == list("ok 🦉 森")
+    assert model.generate("Hi", max_tokens=5).text == "ok "
+
+
+@pytest.mark.parametrize(("pieces", "text"), [(["go", "!E", "ND", "x"], "go!"), (["go", " EN"], "go EN")])
+def test_stop_strings_across_pieces(model, script, pieces, text):
+    script(model, *pieces)
+    assert "".join(model.stream("Hi", stop=["END"])) == model.generate("Hi", stop="END").text == text
+
+
+def test_thinking_split_inside_its_tags(model, script):
+    script(model, "<th", "ink>2 and", " 9</t", "hink>", "11")
+    stream = model.stream("Hi", max_tokens=30)
+    chunks = list(stream)
+    assert ("".join(chunks), "".join(chunk.thinking for chunk in chunks)) == ("11", "2 and 9")
+    assert stream.reply.history[-1].content == "11"
+
+
+CALL = ["<tool", '_call>\n{"name": "a', 'dd", "arguments": {"a"', ': 2, "b": 9}}\n</tool_', "call>"]
+
+
+def test_a_call_split_over_five_chunks_comes_once(model, script):
+    script(model, "Sure.\n", *CALL)
+    chunks = list(model.stream("Add.", tools=[ADD], max_tokens=99))
+    assert [(call.name, call.arguments) for chunk in chunks for call in chunk.tool_calls] == [("add", {"a": 2, "b": 9})]
+    assert "".join(chunks) == "Sure."
+
+
+def test_parallel_calls_have_their_own_ids_and_a_cut_off_one_leaves_no_markup(model, script):
+    script(model, *CALL, "\n", *CALL)
+    reply = model.generate("Add.", tools=[ADD], max_tokens=99)
+    assert len({call.id for call in reply.tool_calls}) == 2
+    for short in (30, 26, 3):
+        cut = model.generate("Add.", tools=[ADD], max_tokens=reply.receipt.output_tokens - short)
+        assert (cut.text, len(cut.tool_calls), cut.state) == ("", 1, "length")
+
+
+def test_a_call_that_the_model_opens_by_itself_is_held_to_the_schema(model, monkeypatch):
+    from turnchain.engines.local.sampler import Sampler
+
+    opening, choose = model.tokenize("<tool_call>"), Sampler.choose
+    monkeypatch.setattr(Sampler, "choose", lambda *arguments: opening.pop(0) if opening else choose(*arguments))
+    (call,) = model.generate("Hello!", tools=[ADD], parallel_tool_calls=False, max_tokens=99).tool_calls
+    assert [type(value) for value in call.arguments.values()] == [int, int]
+
+
+@pytest.mark.parametrize("bad", [{"schema": {"type": "array", "uniqueItems": True}}, {"grammar": "root ::= ("}, {"logit_bias": {10**6: 1}}])
+def test_what_cannot_be_enforced_is_refused(model, bad):
+    with pytest.raises(SettingError):
+        model.generate("Hi", **bad)
+
+
+def test_defaults_come_from_the_file(gguf):
+    with Model(tiny.model(temp=0.25)) as model:
+        receipt = model.generate("Hi", max_tokens=1).receipt
+        assert (model.context_limit, receipt.sampling["temperature"], receipt.sampling["top_k"]) == (2048, 0.25, 40)
+    assert (Model(gguf).context_limit, Model(gguf).prompt_budget(), Model(gguf, n_ctx=400).prompt_budget()) == (8192, 7168, 300)
+
+
+def test_without_max_tokens_the_reply_runs_to_the_windows_end(gguf):
+    receipt = Model(gguf, n_ctx=48).generate("Tell me a very long story.", temperature=0).receipt
+    assert (receipt.input_tokens + receipt.output_tokens, receipt.state) == (48, "length")
+
+
+def test_counting_loads_no_weights_and_two_models_share_them(monkeypatch):
+    loads, load = [], Weights.__init__
+    monkeypatch.setattr(Weights, "__init__", lambda self, *arguments: loads.append(1) or load(self, *arguments))
+    first, second = (Model(tiny.model(min_p=0.1), n_ctx=size, max_tokens=1) for size in (128, 256))
+    assert first.count("Hi") and not loads
+    first.generate("Hi"), second.generate("Hi")
+    assert len(loads) == 1
+
+
+def test_a_lora_adapter_changes_the_reply_and_the_identity(model, gguf):
+    plain, adapted = model.generate("Hi"), Model(gguf, lora_path=tiny.lora(), **model.defaults).generate("Hi")
+    assert plain.text != adapted.text and plain.receipt.model["fingerprint"] != adapted.receipt.model["fingerprint"]
+
+
+def test_missing_corrupt_and_truncated_files(gguf, tmp_path):
+    with pytest.raises(ModelLoadError, match="no file at"):
+        Model(tmp_path / "absent.gguf")
+    for content in (b"", b"<html>not found</html>", Path(gguf).read_bytes()[:5_000_000]):
+        (path := tmp_path / f"{len(content)}.gguf").write_bytes(content)
+        with pytest.raises(ModelLoadError, match="download it again"):
+            Model(path).generate("Hi")
+
+
+def test_a_file_without_a_template_says_how_to_supply_one():
+    with pytest.raises(TemplateError, match="chat_template="):
+        Model(upstream.vocabulary("llama-spm")).count("Hi")
+
+
+def test_hub_paths_use_the_hubs_cache(gguf, tmp_path):
+    folder = tmp_path / "models--owner--repo"
+    (folder / "refs").mkdir(parents=True)
+    (folder / "refs" / "main").write_text("0" * 40)
+    (folder / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    (folder / "snapshots" / ("0" * 40) / "m.gguf").symlink_to(gguf)
+    code = """
+        import turnchain
+        print(turnchain.Model("hf://owner/repo/m.gguf").count("hi"))
+        try: turnchain.Model("hf://owner/repo/other.gguf").count("hi")
+        except turnchain.errors.ModelLoadError as error: print(error)
+    """
+    printed = python(code, env={**os.environ, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"})
+    assert printed.startswith("31\nCannot fetch hf://owner/repo/other.gguf")
+
+
+def test_images_change_the_reply_and_bad_ones_are_refused(gguf, tmp_path):
+    with Model(gguf, mmproj_path=tiny.projector(), temperature=1.5, top_k=0, min_p=0, seed=1, max_tokens=24) as model:
+        (path := tmp_path / "red.png").write_bytes(png("red"))
+        red, blue, again = (model.generate("Describe it.", images=[image]) for image in (png("red"), png("blue"), path))
+        assert red.text == again.text != blue.text
+        assert model.replay(red.receipt, red.history, images=[path]).text == red.text
+        with pytest.raises(ImageError, match="damaged"):
+            model.generate("Hi", images=[b"not an image"])
+        with pytest.raises(LimitError):
+            model.generate("Hi", images=[png("red")] * 65)
+        for address in (path.as_uri(), str(path), "http://127.0.0.1:9/a.png"):
+            with pytest.raises(ImageError, match="never opens"):
+                model.generate({"role": "user", "content": [{"type": "image_url", "image_url": {"url": address}}]})
+
+
+def test_exit_with_a_stream_open_or_a_window_being_prepared_is_clean(gguf):
+    code = """
+        import sys, time, turnchain
+        model = turnchain.Model(sys.argv[1], temperature=0)
+        if sys.argv[2] == "stream":
+            stream = model.stream("Tell me a very long story.")
+            next(stream)
+        else:
+            model.generate("Hi", max_tokens=1)
+            from turnchain.prompt.request import Prompt
+            model.engine().prepare(lambda: [Prompt(messages=turnchain.History("word " * 8000))])
+            time.sleep(0.5)
+        print("done")
+    """
+    assert python(code, gguf, "stream") == python(code, gguf, "prepare") == "done\n"

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+from tests.support import tiny
+from tests.support.samples import ADD, SHOTS, City, chat, python, words
+from turnchain import History, Model, Profile
+from turnchain.errors import ReplayError, SnapshotError
+
+FRESH = """
+    import json, sys, turnchain
+    history, options = turnchain.History.from_json(sys.argv[2]), json.loads(sys.argv[3])
+    reply = turnchain.Model(sys.argv[1], n_ctx=1024).generate(history, **options)
+    print(json.dumps({"text": reply.text, "receipt": dict(reply.receipt)}))
+"""
+
+
+def fresh_process(gguf, messages, **options):
+    return json.loads(python(FRESH, gguf, History.of(messages).to_json(), json.dumps(options)))
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.8, "seed": 5}], ids=["greedy", "seeded"])
+def test_every_warm_reply_of_12_turns_equals_a_fresh_processes(gguf, sampling):
+    history, options = History(), {**sampling, "max_tokens": 24}
+    with Model(gguf, n_ctx=1024) as model:
+        for turn in range(12):
+            messages = history + f"Tell me about {words(4 + 5 * (turn % 3), turn)}."
+            reply, cold = model.generate(messages, **options), fresh_process(gguf, messages, **options)
+            assert (reply.text, cold["receipt"]["cached_tokens"]) == (cold["text"], 0)
+            assert reply.receipt.cached_tokens > reply.receipt.input_tokens - 130
+            history = reply.history
+
+
+def test_unseeded_replies_differ_and_each_replays(model, gguf):
+    runs = [fresh_process(gguf, "Invent a story.", temperature=1, max_tokens=32) for _ in range(3)]
+    assert len({run["text"] for run in runs}) == 3
+    assert all(model.replay(run["receipt"], "Invent a story.").text == run["text"] for run in runs)
+
+
+def test_a_trimmed_turn_replays_from_a_later_history(model):
+    reply = model.generate("Why?", history=chat(60), overflow="trim", temperature=1, repeat_penalty=1.2)
+    assert reply.receipt.dropped
+    assert model.replay(reply.receipt.to_json(), reply.history + "Later.").history == reply.history
+
+
+def test_a_cancelled_reply_replays_as_far_as_it_went(model):
+    stream = model.stream("Tell me a very long story.", max_tokens=400)
+    next(stream), stream.cancel()
+    assert model.replay(stream.reply.receipt, stream.reply.history).text == stream.reply.text
+
+
+def test_replay_names_the_input_that_differs(model):
+    inputs = {"system_prompt": "Be brief.", "profile": Profile(prefix="Q: "), "tools": [ADD], "schema": City}
+    others = {"system_prompt": "Be long.", "profile": Profile(prefix="A: "), "tools": [City], "schema": {"type": "null"}}
+    reply = model.generate("Describe Paris.", history=SHOTS, max_tokens=80, parallel_tool_calls=False, **inputs)
+    assert model.replay(reply.receipt, reply.history, **inputs).message == reply.message
+    for name in inputs:
+        for value in (others[name], None):
+            with pytest.raises(ReplayError, match=name):
+                model.replay(reply.receipt, reply.history, **inputs | {name: value})
+    with pytest.raises(ReplayError, match="first 2 messages"):
+        model.replay(reply.receipt, chat(2), **inputs)
+    with pytest.raises(ReplayError, match="question"):
+        model.replay(reply.receipt, SHOTS + "Describe Rome.", **inputs)
+    with pytest.raises(ReplayError, match="model file"):
+        Model(tiny.model()).replay(reply.receipt, reply.history, **inputs)
+
+
+def test_an_edited_or_unknown_receipt_is_noticed(model):
+    reply = model.generate("Invent a story.", temperature=1, seed=1)
+    with pytest.raises(ReplayError, match="reply differs"):
+        model.replay({**reply.receipt, "seed": 2}, reply.history)
+    for change in ({"receipt_version": 2}, {"seed": "x"}, {"dropped": [3]}):
+        with pytest.raises(SnapshotError):
+            model.replay({**reply.receipt, **change}, reply.history)
