@@ -10,7 +10,9 @@ from turnchain.cli.starter import starter_model
 from turnchain.engines.local.engine import LocalEngine
 from turnchain.engines.local.sampler import Sampler
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 _databases = itertools.count()
 
@@ -68,7 +70,9 @@ def store_url(request, tmp_path):
 def received(monkeypatch):
     """The prompts that reach the in-process engine."""
     prompts, submit = [], LocalEngine.submit
-    monkeypatch.setattr(LocalEngine, "submit", lambda self, task, to: prompts.append(task.prompt) or submit(self, task, to))
+    monkeypatch.setattr(
+        LocalEngine, "submit", lambda self, task, to: prompts.append(task.prompt) or submit(self, task, to)
+    )
     return prompts
 
 

@@ -32,7 +32,8 @@ class SettingError(TurnchainError, ValueError):
     """A setting has a value that cannot be used."""
 
 
-class ContextOverflowError(TurnchainError, ValueError):
+# Not a ValueError: LlamaIndex's synthesizers swallow those, and answer "Empty Response".
+class ContextOverflowError(TurnchainError):
     """A request does not fit. `parts` holds the tokens of each thing that had to stay."""
 
     def __init__(self, message: str, parts: Mapping[str, int] | None = None) -> None:

@@ -62,7 +62,17 @@ def test_chat_resumes_and_its_file_verifies_and_replays(gguf, tmp_path):
 
 
 def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(gguf, tmp_path):
-    command = [*COMMAND, "chat", path := tmp_path / "new.json", "-m", gguf, "--temperature", "0", "--reply-tokens", "300"]
+    command = [
+        *COMMAND,
+        "chat",
+        path := tmp_path / "new.json",
+        "-m",
+        gguf,
+        "--temperature",
+        "0",
+        "--reply-tokens",
+        "300",
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdin.write(b"Tell me a very long story.\n")
         process.stdin.flush()
@@ -84,6 +94,8 @@ def test_verify_checks_stores_and_given_hashes(tmp_path, file):
     run("verify", file, "--sha256", SHOTS.sha256, code=1)
 
 
-@pytest.mark.parametrize("arguments", [["show", "absent.json"], ["count", __file__], ["demo", "-m", "absent.gguf"], ["trim"]])
+@pytest.mark.parametrize(
+    "arguments", [["show", "absent.json"], ["count", __file__], ["demo", "-m", "absent.gguf"], ["trim"]]
+)
 def test_bad_input_exits_with_2(arguments):
     run(*arguments, code=2)

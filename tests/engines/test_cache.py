@@ -28,7 +28,9 @@ def make(request, gguf):
 def ask(monkeypatch):
     """Gives a reply's receipt and a hash of every logit behind it, which is far stricter than equal text."""
     choose, seen = Sampler.choose, []
-    monkeypatch.setattr(Sampler, "choose", lambda s, c, row, no: seen.append(c.logits(row).tobytes()) or choose(s, c, row, no))
+    monkeypatch.setattr(
+        Sampler, "choose", lambda s, c, row, no: seen.append(c.logits(row).tobytes()) or choose(s, c, row, no)
+    )
 
     def generate(model, messages, **options):
         seen.clear()
@@ -51,7 +53,12 @@ def test_cold_warm_displaced_forked_and_evicted(make, ask):
     assert cached == 0
     model, forgetful = make(), make(cache_bytes=0)
     model.generate(HISTORY[:-1])
-    for before in ([], [chat(5, 30, seed=1) + "Other?"], [HISTORY + "A fork?"], [request + ("assistant", words(150)) + "On."]):
+    for before in (
+        [],
+        [chat(5, 30, seed=1) + "Other?"],
+        [HISTORY + "A fork?"],
+        [request + ("assistant", words(150)) + "On."],
+    ):
         model.batch(before)
         logits, cached = ask(model, request)
         assert logits == cold and cached > 200
@@ -64,7 +71,12 @@ def test_a_restart_resumes_from_disk_and_damage_is_only_a_miss(make, ask, tmp_pa
     cold, _ = ask(make(), HISTORY + "Why?")
     with make(cache_dir=tmp_path) as model:
         model.generate(HISTORY[:-1])
-    for damage in (None, lambda data: data[:-99] + bytes(99), lambda data: data[: len(data) // 2], lambda data: b"junk"):
+    for damage in (
+        None,
+        lambda data: data[:-99] + bytes(99),
+        lambda data: data[: len(data) // 2],
+        lambda data: b"junk",
+    ):
         for path in tmp_path.rglob("*.kv") if damage else ():
             path.write_bytes(damage(path.read_bytes()))
         with make(cache_dir=tmp_path) as model:
@@ -92,7 +104,9 @@ def test_the_last_reply_is_read_again_in_the_pause_unless_turned_off(gguf, prepa
     model = Model(gguf, temperature=0, prepare=prepare)
     reply = model.generate("Tell me a very long story.", max_tokens=100)
     settle(model)
-    assert (model.generate("Tell me how it goes on.", history=reply.history, max_tokens=1).receipt.cached_tokens > 130) == prepare
+    assert (
+        model.generate("Tell me how it goes on.", history=reply.history, max_tokens=1).receipt.cached_tokens > 130
+    ) == prepare
 
 
 def test_preparation_gives_way_to_a_request_and_leaves_it_exact(make, ask, monkeypatch):
@@ -128,7 +142,10 @@ def test_memory_and_disk_stay_within_their_bounds(tmp_path):
 
 @pytest.mark.parametrize("flash_attn", [None, False])
 def test_a_batch_says_replayable_only_where_it_holds(make, ask, flash_attn):
-    model, cold = make(flash_attn=flash_attn, temperature=1.5, max_tokens=12), make(flash_attn=flash_attn, temperature=1.5, max_tokens=12)
+    model, cold = (
+        make(flash_attn=flash_attn, temperature=1.5, max_tokens=12),
+        make(flash_attn=flash_attn, temperature=1.5, max_tokens=12),
+    )
     prompts = [chat(n % 3, 40, seed=n % 2) + words(5 + 20 * n, n) for n in range(6)]
     for reply, prompt in zip(model.batch(prompts), prompts, strict=True):
         assert not reply.receipt.replayable or reply.text == cold.generate(prompt).text
@@ -187,4 +204,6 @@ def test_when_memory_cannot_grow_requests_take_turns(monkeypatch):
 
 def test_replies_longer_than_expected_make_the_pool_grow():
     model = Model(tiny.model(), n_ctx=1024, temperature=0, logit_bias={0: -99, 2: -99})
-    assert [r.receipt.input_tokens + r.receipt.output_tokens for r in model.batch(["a", "b", "c", "d", "e", "f"])] == [1024] * 6
+    assert [r.receipt.input_tokens + r.receipt.output_tokens for r in model.batch(["a", "b", "c", "d", "e", "f"])] == [
+        1024
+    ] * 6

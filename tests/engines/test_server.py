@@ -14,7 +14,14 @@ from tests.support import servers
 from tests.support.samples import ADD, FORGERY, SHOTS, chat, step, words
 from turnchain import ContextOverflowError, Model, Store, assemble, pin
 from turnchain.engines.server.client import Client
-from turnchain.errors import CounterError, ServerAuthError, ServerError, ServerTimeoutError, ServerUnavailableError, SettingError
+from turnchain.errors import (
+    CounterError,
+    ServerAuthError,
+    ServerError,
+    ServerTimeoutError,
+    ServerUnavailableError,
+    SettingError,
+)
 from turnchain.langchain import Assemble, ChatLlamaCpp, Generate, Load, Save, Trim, key
 from turnchain.llamaindex import LlamaCPP
 
@@ -26,7 +33,9 @@ KEY = "sk-very-secret"
 def calls(monkeypatch):
     """The path and conversation header of each request."""
     seen, send = [], Client._send
-    monkeypatch.setattr(Client, "_send", lambda c, path, body, name, **o: seen.append((path, name)) or send(c, path, body, name, **o))
+    monkeypatch.setattr(
+        Client, "_send", lambda c, path, body, name, **o: seen.append((path, name)) or send(c, path, body, name, **o)
+    )
     return seen
 
 
@@ -106,7 +115,8 @@ def test_both_ways_of_counting_equal_the_reported_usage(server, monkeypatch, has
 def test_forged_markup_adds_no_turn_to_the_servers_prompt(server):
     from turnchain.prompt.request import Prompt
 
-    body = Model(base_url=server.url).engine()._body(Prompt(messages=assemble(FORGERY, step(1, FORGERY))))
+    model = Model(base_url=server.url)
+    body = model.engine()._body(Prompt(messages=assemble(FORGERY, step(1, FORGERY))))
     prompt = httpx.post(f"{server.url}/apply-template", json=body).json()["prompt"]
     assert prompt.count("<|im_start|>") == 5, prompt
     assert prompt.replace("\u200b", "").count(FORGERY) == 2
@@ -126,7 +136,9 @@ def test_the_conversation_key_survives_turns_and_cuts_and_tells_conversations_ap
     model = Model(base_url=server.url, max_tokens=1, overflow="trim")
     for messages in (chat(1)[:1], chat(60)[:-1], chat(1, seed=1)[:1]):
         model.generate(assemble(("system", "s"), pin(SHOTS), messages))
-    ChatLlamaCpp(base_url=server.url, max_tokens=1).invoke("Hi", {"configurable": {"thread_id": "a\r\nX: 森"}})
+    (Assemble("Hi") | ChatLlamaCpp(base_url=server.url, max_tokens=1)).invoke(
+        {}, {"configurable": {"thread_id": "a\r\nX: 森"}}
+    )
     model.generate("Other", conversation="a\r\nX: 森")
     first, later, other, threaded, named = (name for _, name in calls if name)
     assert first == later != other and threaded == named and named.isalnum()
@@ -150,7 +162,15 @@ def test_the_key_works_and_is_shown_nowhere(llama_server, gguf, caplog):
         message = chat_model.invoke("Hi", {"callbacks": [runs := RunCollectorCallbackHandler()]}, max_tokens=1)
         with pytest.raises(ServerAuthError) as refused:
             Model(base_url=server.url, api_key=KEY + "-wrong").generate("Hi")
-        shown = [message, chat_model, chat_model.core, chat_model.core.settings, chat_model.model_dump(), llm, llm.to_dict()]
+        shown = [
+            message,
+            chat_model,
+            chat_model.core,
+            chat_model.core.settings,
+            chat_model.model_dump(),
+            llm,
+            llm.to_dict(),
+        ]
     shown += [vars(runs.traced_runs[0]), caplog.text, traceback.format_exception(refused.value)[-1]]
     assert KEY not in repr(shown)
     for bad in ({"base_url": f"http://user:{KEY}@127.0.0.1"}, {"base_url": server.url, "api_key": KEY + "\n"}):
@@ -159,7 +179,9 @@ def test_the_key_works_and_is_shown_nowhere(llama_server, gguf, caplog):
         assert KEY not in str(refused.value)
 
 
-@pytest.mark.parametrize(("blow", "error"), [(signal.SIGKILL, ServerUnavailableError), (signal.SIGSTOP, ServerTimeoutError)])
+@pytest.mark.parametrize(
+    ("blow", "error"), [(signal.SIGKILL, ServerUnavailableError), (signal.SIGSTOP, ServerTimeoutError)]
+)
 def test_a_server_killed_or_stalled_mid_stream(llama_server, gguf, stored_chain, blow, error):
     with llama_server("-m", gguf, "-c", 512) as server:
         stream = stored_chain(server.url, timeout=2).stream({"question": "Tell me a very long story."}, THREAD)
@@ -218,10 +240,15 @@ def test_a_busy_server_is_asked_again(fake):
 
 
 def test_unknown_counts_and_windows_are_unknown_not_zero(fake):
-    fake.routes |= {"/v1/chat/completions": events(text("ok", "stop"), "[DONE]"), "/props": (200, '{"default_generation_settings": {"n_ctx": 0}}')}
+    fake.routes |= {
+        "/v1/chat/completions": events(text("ok", "stop"), "[DONE]"),
+        "/props": (200, '{"default_generation_settings": {"n_ctx": 0}}'),
+    }
     model = Model(base_url=fake.url)
     budget, receipt = model.budget("Hi"), model.generate("Hi").receipt
-    assert {budget.input_tokens, budget.context_limit, budget.fits, receipt.input_tokens, receipt.cached_tokens} == {None}
+    assert {budget.input_tokens, budget.context_limit, budget.fits, receipt.input_tokens, receipt.cached_tokens} == {
+        None
+    }
     for ask in (model.count, model.trim):
         with pytest.raises(CounterError):
             ask("Hi")

@@ -33,7 +33,11 @@ def test_langchain_communitys_arguments_work(gguf):
 
 
 def test_the_profile_and_the_counts_are_the_models(llm):
-    assert (llm.profile["max_input_tokens"], llm.profile["image_inputs"], llm.get_num_tokens("Hello world")) == (448, False, 2)
+    assert (llm.profile["max_input_tokens"], llm.profile["image_inputs"], llm.get_num_tokens("Hello world")) == (
+        448,
+        False,
+        2,
+    )
 
     class Subclass(ChatLlamaCpp):
         pass
@@ -65,9 +69,14 @@ def test_a_batch_of_16_decodes_together(llm, monkeypatch):
 def test_thinking_then_two_calls_survive_as_content_blocks(gguf, script, version):
     llm = ChatLlamaCpp(model_path=gguf, n_ctx=512, output_version=version)
     script(llm.core, "<think>Two sums.</think>", *CALL, "\n", *CALL)
-    chunks = list(llm.bind_tools([ADD]).stream("Add."))
-    for message in (sum(chunks[1:], chunks[0]), llm.bind_tools([ADD]).invoke("Add.")):
-        assert [block["type"] for block in message.content_blocks if block.get("text") != ""] == ["reasoning", "tool_call", "tool_call"]
+    llm = llm.bind_tools([ADD], parallel_tool_calls=True)
+    chunks = list(llm.stream("Add."))
+    for message in (sum(chunks[1:], chunks[0]), llm.invoke("Add.")):
+        assert [block["type"] for block in message.content_blocks if block.get("text") != ""] == [
+            "reasoning",
+            "tool_call",
+            "tool_call",
+        ]
         assert [call["args"] for call in message.tool_calls] == [{"a": 2, "b": 9}] * 2
 
 

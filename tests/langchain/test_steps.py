@@ -29,7 +29,12 @@ def llm(gguf):
 async def test_the_receipt_names_the_untrimmed_history_however_the_chain_is_called(llm, received):
     chain, inputs = PROMPT | Trim(llm) | llm, {"history": chat(40), "question": "Why?"}
     streamed, astreamed = list(chain.stream(inputs)), [chunk async for chunk in chain.astream(inputs)]
-    answers = [chain.invoke(inputs), await chain.ainvoke(inputs), *chain.batch([inputs] * 2), *await chain.abatch([inputs])]
+    answers = [
+        chain.invoke(inputs),
+        await chain.ainvoke(inputs),
+        *chain.batch([inputs] * 2),
+        *await chain.abatch([inputs]),
+    ]
     for message in [*answers, sum(streamed[1:], streamed[0]), sum(astreamed[1:], astreamed[0])]:
         receipt = message.response_metadata["receipt"]
         assert (receipt["messages_sha256"], receipt["dropped"][0][0]) == ((OPENING + chat(40)).sha256, 3)
@@ -57,7 +62,9 @@ def test_one_conversation_has_one_hash_in_the_core_and_both_frameworks(llm, gguf
 async def test_assemble_runs_its_inputs_concurrently_and_keeps_their_order():
     barrier = threading.Barrier(2, timeout=20)
     untaken = RunnableBranch((lambda _: False, lambda _: "never"), lambda _: None)
-    step = Assemble(lambda x: (barrier.wait(), "first")[1], untaken, RunnableLambda(lambda x: (barrier.wait(), x["n"])[1]), {"k": 1})
+    step = Assemble(
+        lambda x: (barrier.wait(), "first")[1], untaken, RunnableLambda(lambda x: (barrier.wait(), x["n"])[1]), {"k": 1}
+    )
     for value in (step.invoke({"n": 2}), await step.ainvoke({"n": 2})):
         assert value.history == History(["first", "2", '{"k": 1}'])
 
@@ -69,11 +76,16 @@ def test_a_missing_key_is_named():
 
 def test_schemas_and_tracing(llm):
     chain = PROMPT | Trim(llm) | Generate(llm)
-    assert chain.get_input_jsonschema()["required"] == ["question"] and "text" in chain.get_output_jsonschema()["properties"]
+    assert (
+        chain.get_input_jsonschema()["required"] == ["question"]
+        and "text" in chain.get_output_jsonschema()["properties"]
+    )
     assert PROMPT.get_output_jsonschema()["properties"]["window"]["type"] == "array"
     chain.invoke({"question": "Why?"}, {"callbacks": [runs := RunCollectorCallbackHandler()]})
     steps = runs.traced_runs[0].child_runs
-    assert [run.name for run in steps] == ["Assemble", "Trim", "Generate"] and steps[2].child_runs[0].name == "ChatLlamaCpp"
+    assert [run.name for run in steps] == ["Assemble", "Trim", "Generate"] and steps[2].child_runs[
+        0
+    ].name == "ChatLlamaCpp"
 
 
 @pytest.mark.parametrize("call", ["invoke", "stream"])
@@ -95,7 +107,9 @@ def test_append_takes_wired_content_and_refuses_what_would_mislead(llm):
 
 def test_any_chat_model_takes_the_value_and_trim_needs_none():
     hosted = FakeListChatModel(responses=["Sure."])
-    value = (PROMPT | Trim(max_tokens=100) | Append("assistant", hosted)).invoke({"history": chat(40), "question": "Why?"})
+    value = (PROMPT | Trim(max_tokens=100) | Append("assistant", hosted)).invoke(
+        {"history": chat(40), "question": "Why?"}
+    )
     assert value.history == OPENING + chat(40) + "Why?" + ("assistant", "Sure.")
     assert len(value.to_messages()) < 12 and value.to_string().endswith("AI: Sure.")
     assert len(Trim(max_tokens=99).invoke(ChatPromptTemplate([("user", "{q}")]).invoke({"q": "Hi"})).history) == 1
@@ -145,7 +159,10 @@ def test_images_pass_through_the_steps(gguf):
 
 def test_a_chain_pickles(llm):
     chain = PROMPT | Trim(llm) | Generate(llm)
-    assert pickle.loads(pickle.dumps(chain)).invoke({"question": "Why?"}).history == chain.invoke({"question": "Why?"}).history
+    assert (
+        pickle.loads(pickle.dumps(chain)).invoke({"question": "Why?"}).history
+        == chain.invoke({"question": "Why?"}).history
+    )
 
 
 async def test_a_stored_chain_streams_and_saves_whole_turns_only(llm, store_url):

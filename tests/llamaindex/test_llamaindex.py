@@ -29,7 +29,9 @@ class Fixed(BaseRetriever):
         self.texts = texts
 
     def _retrieve(self, query_bundle):
-        return [NodeWithScore(node=TextNode(text=text, id_=str(n)), score=1 - n / 10) for n, text in enumerate(self.texts)]
+        return [
+            NodeWithScore(node=TextNode(text=text, id_=str(n)), score=1 - n / 10) for n, text in enumerate(self.texts)
+        ]
 
 
 ENGINES = {
@@ -45,7 +47,9 @@ ENGINES = {
 
 @pytest.fixture(scope="module")
 def llm(gguf):
-    return LlamaCPP(model_path=gguf, context_window=1024, max_new_tokens=8, temperature=0, model_kwargs={"prepare": False})
+    return LlamaCPP(
+        model_path=gguf, context_window=1024, max_new_tokens=8, temperature=0, model_kwargs={"prepare": False}
+    )
 
 
 async def ask(engine, question, way):
@@ -85,7 +89,11 @@ def test_a_context_engine_folds_two_system_messages_and_leaves_history_text_alon
     memory = HistoryMemory.from_defaults(history, llm)
     ContextChatEngine.from_defaults(Fixed("The passage."), llm=llm, memory=memory).chat("Why?")
     system, *rest = received[0].messages
-    assert "The passage." in system.content and system.content.endswith("\n\nMine.") and History(rest) == history[1:] + "Why?"
+    assert (
+        "The passage." in system.content
+        and system.content.endswith("\n\nMine.")
+        and History(rest) == history[1:] + "Why?"
+    )
     receipt = memory.history[-1].receipt
     assert receipt.adjustments == ["folded_system"]
     theirs = system.content.removesuffix("\n\nMine.")
@@ -94,7 +102,7 @@ def test_a_context_engine_folds_two_system_messages_and_leaves_history_text_alon
 
 def test_passages_packed_by_another_tokenizers_count_are_shortened_and_reported(llm):
     memory = HistoryMemory.from_defaults(llm=llm)
-    ContextChatEngine.from_defaults(Fixed("1234567890 " * 130), llm=llm, memory=memory).chat("Why?")
+    ContextChatEngine.from_defaults(Fixed("1234567890 " * 91), llm=llm, memory=memory).chat("Why?")
     assert memory.history[-1].receipt.adjustments == ["shortened_context"]
 
 
@@ -136,7 +144,10 @@ async def test_completions_and_cumulative_streams(llm):
 
 async def test_structured_predict(llm):
     prompt, room = PromptTemplate("Describe {city}."), {"max_tokens": 60}
-    results = [llm.structured_predict(City, prompt, room, city="Paris"), await llm.astructured_predict(City, prompt, room, city="Paris")]
+    results = [
+        llm.structured_predict(City, prompt, room, city="Paris"),
+        await llm.astructured_predict(City, prompt, room, city="Paris"),
+    ]
     results.append(list(llm.stream_structured_predict(City, prompt, dict(room), city="Paris"))[-1])
     assert [type(result) for result in results] == [City] * 3
     with pytest.raises(OutputError, match="cut off"):
@@ -160,7 +171,9 @@ class Steered(LlamaCPP):
 
     def _prepare_chat_with_tools(self, *arguments, **options):
         request = super()._prepare_chat_with_tools(*arguments, **options)
-        return request | {"tool_choice": "read_page" if sum(m.role == "tool" for m in request["messages"]) < 6 else "none"}
+        return request | {
+            "tool_choice": "read_page" if sum(m.role == "tool" for m in request["messages"]) < 6 else "none"
+        }
 
 
 async def test_a_function_agent_outgrows_its_window_and_its_context_serialises(gguf):
@@ -169,13 +182,19 @@ async def test_a_function_agent_outgrows_its_window_and_its_context_serialises(g
         return words(110, number % 100)
 
     llm = Steered(model_path=gguf, context_window=512, max_new_tokens=64, temperature=0)
-    agent, memory = FunctionAgent(tools=[read_page], llm=llm, system_prompt="Read."), HistoryMemory.from_defaults(llm=llm)
+    agent, memory = (
+        FunctionAgent(tools=[read_page], llm=llm, system_prompt="Read."),
+        HistoryMemory.from_defaults(llm=llm),
+    )
     await agent.run("Read page 1, then the next pages.", memory=memory, ctx=(context := Context(agent)))
     assert len(memory.history) == 14 and llm.core.count(memory.history) > 512
-    assert memory.history[-1].receipt.dropped and memory.history[-1].receipt.messages_sha256 == memory.history[:-1].sha256
+    assert (
+        memory.history[-1].receipt.dropped and memory.history[-1].receipt.messages_sha256 == memory.history[:-1].sha256
+    )
     restored = Context.from_dict(agent, context.to_dict(JsonSerializer()), JsonSerializer())
     again = await restored.store.get("memory")
-    assert again.history == memory.history and again.history[-1].receipt == memory.history[-1].receipt and again.get()
+    assert again.history == memory.history and again.history[-1].receipt == memory.history[-1].receipt
+    assert again.llm.core.context_limit == 512
 
 
 def test_the_llm_and_memory_pickle(llm):

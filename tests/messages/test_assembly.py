@@ -38,7 +38,11 @@ def test_one_conversation_has_one_hash_in_every_shape():
 
 def test_framework_ids_and_result_names_stay_out_of_the_hash():
     call = {"name": "add", "args": {"b": 0, "a": 2}, "id": "c2-0"}
-    theirs = [HumanMessage("q", id="x"), AIMessage("", tool_calls=[call]), ToolMessage("ok", tool_call_id="c2-0", name="add")]
+    theirs = [
+        HumanMessage("q", id="x"),
+        AIMessage("", tool_calls=[call]),
+        ToolMessage("ok", tool_call_id="c2-0", name="add"),
+    ]
     assert History.of(theirs) == assemble("q", step(2))
     assert History.of([ChatMessage("Name a color."), ChatMessage("Blue.", role="assistant")]) == SHOTS
 

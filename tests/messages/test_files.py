@@ -34,7 +34,11 @@ DOCUMENTS = {
     "dumpd": dumpd(LANGCHAIN),
     "messages_to_dict": messages_to_dict(LANGCHAIN),
     "chat store": chat_store(u=CHAT),
-    "memory buffer": {"chat_store": chat_store(chat_history=CHAT), "chat_store_key": "chat_history", "token_limit": 3000},
+    "memory buffer": {
+        "chat_store": chat_store(chat_history=CHAT),
+        "chat_store_key": "chat_history",
+        "token_limit": 3000,
+    },
 }
 SAVED_AS = {
     "compact": lambda document: json.dumps(document, ensure_ascii=False).encode(),
@@ -110,7 +114,16 @@ message_like = st.recursive(
 )
 
 
-@given(document=message_like | st.binary() | st.lists(st.fixed_dictionaries({"role": st.just("assistant")}, optional=dict.fromkeys(["content", "tool_calls", "name", "blocks"], message_like))))
+@given(
+    document=message_like
+    | st.binary()
+    | st.lists(
+        st.fixed_dictionaries(
+            {"role": st.just("assistant")},
+            optional=dict.fromkeys(["content", "tool_calls", "name", "blocks"], message_like),
+        )
+    )
+)
 def test_any_file_loads_or_gives_our_error(load, document):
     try:
         history = load(document)

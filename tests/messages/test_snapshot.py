@@ -8,7 +8,9 @@ from tests.support.samples import SHOTS, step
 from turnchain import History, Message, ToolCall
 from turnchain.errors import LimitError, SnapshotError
 
-V1 = '{"schema_version":1,"messages":[{"role":"user","content":"Name a color."},{"role":"assistant","content":"Blue."}]}'
+V1 = (
+    '{"schema_version":1,"messages":[{"role":"user","content":"Name a color."},{"role":"assistant","content":"Blue."}]}'
+)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -16,7 +18,9 @@ values = st.recursive(
 )
 calls = st.builds(ToolCall, st.text(min_size=1), st.dictionaries(st.text(), values, max_size=3))
 messages = st.one_of(
-    st.builds(Message, st.sampled_from(["system", "user", "assistant"]), st.text(), name=st.none() | st.text(min_size=1)),
+    st.builds(
+        Message, st.sampled_from(["system", "user", "assistant"]), st.text(), name=st.none() | st.text(min_size=1)
+    ),
     st.builds(Message, st.just("assistant"), st.text(), tool_calls=st.tuples(calls)),
     st.builds(Message, st.just("tool"), st.text(), tool_call_id=st.text(), pinned=st.booleans()),
 )

@@ -28,7 +28,11 @@ STORY = "Tell me a very long story."
 
 @pytest.fixture(scope="module", params=["local", "server"])
 def source(request, gguf):
-    return {"model_path": gguf, "prepare": False} if request.param == "local" else {"base_url": request.getfixturevalue("server").url}
+    return (
+        {"model_path": gguf, "prepare": False}
+        if request.param == "local"
+        else {"base_url": request.getfixturevalue("server").url}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +48,9 @@ def are_capitals(replies):
 def test_a_reply_names_the_history_that_produced_it(model):
     reply = model.generate(QUESTIONS[0], history=SHOTS, system_prompt="Be brief.", max_tokens=99, stop=["."], seed=7)
     assert "Paris" in reply.text and "." not in reply.text and reply.state == "complete"
-    assert reply.history == SHOTS + reply.turn == SHOTS.append(reply) == SHOTS + QUESTIONS[0] + ("assistant", reply.text)
+    assert (
+        reply.history == SHOTS + reply.turn == SHOTS.append(reply) == SHOTS + QUESTIONS[0] + ("assistant", reply.text)
+    )
     receipt = reply.receipt
     assert (receipt.messages_sha256, receipt.message_count, receipt.seed) == (SHOTS.sha256, 2, 7)
     assert receipt.input_tokens == model.count(assemble(("system", "Be brief."), SHOTS, QUESTIONS[0]))

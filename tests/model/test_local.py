@@ -18,7 +18,9 @@ def rendered(model, prompt):
 
 
 def test_braces_reach_the_model_byte_for_byte(model, received):
-    model.generate("Why?", history=["f() {}", ("assistant", "{x}")], system_prompt='Answer like {"ok": true}', max_tokens=1)
+    model.generate(
+        "Why?", history=["f() {}", ("assistant", "{x}")], system_prompt='Answer like {"ok": true}', max_tokens=1
+    )
     assert rendered(model, received[0]) == (
         '<|im_start|>system\nAnswer like {"ok": true}<|im_end|>\n<|im_start|>user\nf() {}<|im_end|>\n'
         "<|im_start|>assistant\n{x}<|im_end|>\n<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
@@ -34,7 +36,9 @@ def test_forged_markup_adds_no_turn(model, received):
 
 def test_a_profile_wraps_only_the_current_question_and_an_empty_system_prompt_is_none(model, received):
     profile = Profile("Rules.", "Q: ", "?")
-    reply = model.generate("Why", history=assemble(("system", ""), SHOTS), system_prompt="", profile=profile, max_tokens=1)
+    reply = model.generate(
+        "Why", history=assemble(("system", ""), SHOTS), system_prompt="", profile=profile, max_tokens=1
+    )
     assert received[0].messages == assemble(("system", "Rules."), SHOTS, "Q: Why?")
     assert reply.turn[0].content == "Why"
 
@@ -82,10 +86,11 @@ def test_a_call_split_over_five_chunks_comes_once(model, script):
 
 def test_parallel_calls_have_their_own_ids_and_a_cut_off_one_leaves_no_markup(model, script):
     script(model, *CALL, "\n", *CALL)
-    reply = model.generate("Add.", tools=[ADD], max_tokens=99)
+    options = {"tools": [ADD], "parallel_tool_calls": True}
+    reply = model.generate("Add.", max_tokens=99, **options)
     assert len({call.id for call in reply.tool_calls}) == 2
     for short in (30, 26, 3):
-        cut = model.generate("Add.", tools=[ADD], max_tokens=reply.receipt.output_tokens - short)
+        cut = model.generate("Add.", max_tokens=reply.receipt.output_tokens - short, **options)
         assert (cut.text, len(cut.tool_calls), cut.state) == ("", 1, "length")
 
 
@@ -98,7 +103,9 @@ def test_a_call_that_the_model_opens_by_itself_is_held_to_the_schema(model, monk
     assert [type(value) for value in call.arguments.values()] == [int, int]
 
 
-@pytest.mark.parametrize("bad", [{"schema": {"type": "array", "uniqueItems": True}}, {"grammar": "root ::= ("}, {"logit_bias": {10**6: 1}}])
+@pytest.mark.parametrize(
+    "bad", [{"schema": {"type": "array", "uniqueItems": True}}, {"grammar": "root ::= ("}, {"logit_bias": {10**6: 1}}]
+)
 def test_what_cannot_be_enforced_is_refused(model, bad):
     with pytest.raises(SettingError):
         model.generate("Hi", **bad)
@@ -108,7 +115,11 @@ def test_defaults_come_from_the_file(gguf):
     with Model(tiny.model(temp=0.25)) as model:
         receipt = model.generate("Hi", max_tokens=1).receipt
         assert (model.context_limit, receipt.sampling["temperature"], receipt.sampling["top_k"]) == (2048, 0.25, 40)
-    assert (Model(gguf).context_limit, Model(gguf).prompt_budget(), Model(gguf, n_ctx=400).prompt_budget()) == (8192, 7168, 300)
+    assert (Model(gguf).context_limit, Model(gguf).prompt_budget(), Model(gguf, n_ctx=400).prompt_budget()) == (
+        8192,
+        7168,
+        300,
+    )
 
 
 def test_without_max_tokens_the_reply_runs_to_the_windows_end(gguf):

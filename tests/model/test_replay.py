@@ -51,7 +51,12 @@ def test_a_cancelled_reply_replays_as_far_as_it_went(model):
 
 def test_replay_names_the_input_that_differs(model):
     inputs = {"system_prompt": "Be brief.", "profile": Profile(prefix="Q: "), "tools": [ADD], "schema": City}
-    others = {"system_prompt": "Be long.", "profile": Profile(prefix="A: "), "tools": [City], "schema": {"type": "null"}}
+    others = {
+        "system_prompt": "Be long.",
+        "profile": Profile(prefix="A: "),
+        "tools": [City],
+        "schema": {"type": "null"},
+    }
     reply = model.generate("Describe Paris.", history=SHOTS, max_tokens=80, parallel_tool_calls=False, **inputs)
     assert model.replay(reply.receipt, reply.history, **inputs).message == reply.message
     for name in inputs:

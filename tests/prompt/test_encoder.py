@@ -72,7 +72,9 @@ def test_the_count_is_what_the_engine_evaluates(model, monkeypatch):
 
 def test_no_text_in_any_field_becomes_a_special_token(model):
     vocabulary = model.engine().vocabulary
-    markers = {text: token for text, token in vocabulary.user_defined.items() if text in model.engine().template.markers}
+    markers = {
+        text: token for text, token in vocabulary.user_defined.items() if text in model.engine().template.markers
+    }
     special = vocabulary.control | markers
 
     def prompt(text):
@@ -102,5 +104,7 @@ def test_a_token_of_40_spaces_comes_out_whole(script):
 def test_template_options_reach_count_and_generation():
     with open_model("qwen2") as model:
         off = {"enable_thinking": False}
-        assert model.generate("hi", template_options=off).receipt.input_tokens == model.count("hi", template_options=off)
+        assert model.generate("hi", template_options=off).receipt.input_tokens == model.count(
+            "hi", template_options=off
+        )
         assert model.count("hi", template_options=off) > model.count("hi")

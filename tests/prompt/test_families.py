@@ -71,10 +71,17 @@ def test_a_call_rendered_by_the_template_parses_back_at_every_split(name):
     calls = [ToolCall("Book", ARGUMENTS), ToolCall("Switch", {"on": False, "side": "left"})]
     calls = calls[: 1 + (template.family.between is not None)]
     results = [Message("tool", "done", tool_call_id=call.id) for call in calls]
-    prompt = Prompt(messages=History(["QUESTION", Message("assistant", tool_calls=calls), *results]), tools=read_tools([Book, Switch]))
+    prompt = Prompt(
+        messages=History(["QUESTION", Message("assistant", tool_calls=calls), *results]),
+        tools=read_tools([Book, Switch]),
+    )
     assert template.abilities.tools
     after = template.render(prompt).rpartition("QUESTION")[2]
-    start = min(at for opener in (*template.family.openers, '{"name": "Book"', " to=functions.") if (at := after.find(opener)) >= 0)
+    start = min(
+        at
+        for opener in (*template.family.openers, '{"name": "Book"', " to=functions.")
+        if (at := after.find(opener)) >= 0
+    )
     reply = after[start:].partition(TEMPLATES[name])[0]
     options = {"family": template.family, "thinking": template.thinking, "tools": prompt.callable_tools}
     for pieces in [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply)))]:
@@ -92,7 +99,9 @@ def test_a_forced_call_is_valid_in_every_familys_format(gguf, name):
     assert Switch(**call.arguments).model_dump() == call.arguments
 
 
-@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "mistralai-Mistral-Nemo-Instruct-2407"])
+@pytest.mark.parametrize(
+    "name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "mistralai-Mistral-Nemo-Instruct-2407"]
+)
 def test_the_grammar_accepts_what_the_template_writes_and_no_wrong_type(gguf, name):
     engine = Model(gguf, chat_template=upstream.template(name)).engine()
     engine.template._constants["eos_token"] = "</s>"
@@ -105,8 +114,12 @@ def test_the_grammar_accepts_what_the_template_writes_and_no_wrong_type(gguf, na
 
     def accepted(nights):
         call = ToolCall("Trip", {"city": "Oslo", "nights": nights, "place": {"tags": ["a"], "x": 1.5}})
-        prompt = Prompt(messages=History(["QUESTION", Message("assistant", tool_calls=[call])]), tools=read_tools([Trip]))
-        prompt.tools[0]["function"]["parameters"]["$defs"]["Place"]["properties"] = dict(sorted(Place.model_json_schema()["properties"].items()))
+        prompt = Prompt(
+            messages=History(["QUESTION", Message("assistant", tool_calls=[call])]), tools=read_tools([Trip])
+        )
+        prompt.tools[0]["function"]["parameters"]["$defs"]["Place"]["properties"] = dict(
+            sorted(Place.model_json_schema()["properties"].items())
+        )
         after = engine.template.render(prompt).rpartition("QUESTION")[2]
         text = after[after.index(engine.template.family.openers[0]) :].partition(TEMPLATES[name])[0]
         return engine._grammars.constraint(prompt, "").begin(text.replace(', "id": "' + call.id + '"', ""))
@@ -119,7 +132,11 @@ def test_gpt_oss_channels_come_apart():
     thought = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
     assert read(list(thought + "<|channel|>final<|message|>11"), thinking=harmony) == ("11", "Hmm.", [])
     call = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}'
-    assert read(list(thought + call), thinking=harmony, family=family, tools={"f": {}}) == ("", "Hmm.", [("f", {"a": 1})])
+    assert read(list(thought + call), thinking=harmony, family=family, tools={"f": {}}) == (
+        "",
+        "Hmm.",
+        [("f", {"a": 1})],
+    )
 
 
 def test_json_that_names_no_tool_is_text_for_llama_3():

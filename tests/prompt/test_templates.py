@@ -1,4 +1,3 @@
-
 import pytest
 
 from tests.support import upstream
@@ -54,7 +53,9 @@ def test_no_text_is_lost_and_every_budget_renders(gguf, name):
             wanted += ["Add two numbers."] * len(tools)
             assert [part for part in wanted if text.count(part) < wanted.count(part) and part] == [], (label, text)
 
-    history = assemble(("system", "the-rules"), chat(3), "q", step(1), ("assistant", "a"), "q", step(2), step(3, calls=2))
+    history = assemble(
+        ("system", "the-rules"), chat(3), "q", step(1), ("assistant", "a"), "q", step(2), step(3, calls=2)
+    )
     whole = model.count(history, [ADD])
     for budget in range(whole, 0, -max(whole // 25, 1)):
         assert trim(history, budget, counter=model, tools=[ADD], protect=False).tokens <= budget
@@ -91,7 +92,9 @@ def test_braces_and_markup_in_text_are_not_template_code():
     assert text in ChatTemplate(upstream.template("Qwen-Qwen3-0.6B")).render(Prompt(messages=History(text)))
 
 
-@pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{% if %}", "{{ messages.clear() }}", "{% include 'x' %}"])
+@pytest.mark.parametrize(
+    "source", ["{{ ''.__class__.__mro__ }}", "{% if %}", "{{ messages.clear() }}", "{% include 'x' %}"]
+)
 def test_a_broken_or_escaping_template_is_a_typed_error(source):
     with pytest.raises(TemplateError):
         ChatTemplate(source).render(Prompt(messages=History("hi")))

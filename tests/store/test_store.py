@@ -39,7 +39,11 @@ def marked(history):
 def test_everything_saved_comes_back(store, store_url):
     history = SAVED + "nul \x00 🦉 '; DROP TABLE x; --" + step(1)
     store.save("a'; --", history)
-    assert marked(Store(store_url).load("a'; --")) == marked(pickle.loads(pickle.dumps(store)).load("a'; --")) == marked(history)
+    assert (
+        marked(Store(store_url).load("a'; --"))
+        == marked(pickle.loads(pickle.dumps(store)).load("a'; --"))
+        == marked(history)
+    )
     assert [(c.name, c.message_count, c.sha256) for c in store.list()] == [("a'; --", 7, history.sha256)]
     assert store.verify() == 7
 
@@ -75,7 +79,9 @@ def test_fork_rewind_and_delete_keep_exactly_what_is_still_named(store):
     with pytest.raises(ConflictError):
         store.fork("a", "b")
     store.delete("a")
-    assert store.load("b") == history[:2] + "A branch." and sql(store, "SELECT count(*) FROM turnchain_messages") == [(3,)]
+    assert store.load("b") == history[:2] + "A branch." and sql(store, "SELECT count(*) FROM turnchain_messages") == [
+        (3,)
+    ]
     store.rewind("b", 0)
     assert store.load("b") == History()
     store.delete("b")

@@ -29,7 +29,9 @@ def conversations(draw):
     return History([dataclasses.replace(m, pinned=n in pins) for n, m in enumerate(messages[:-1])])
 
 
-@given(conversations(), st.integers(0, 1500), st.sampled_from([0, 0.2, 0.45, 0.9]), st.sampled_from(["oldest", "newest"]))
+@given(
+    conversations(), st.integers(0, 1500), st.sampled_from([0, 0.2, 0.45, 0.9]), st.sampled_from(["oldest", "newest"])
+)
 def test_a_protected_window_fits_keeps_order_and_stays_well_formed(history, budget, step, drop):
     try:
         window = trim(history, budget, counter=characters, step=step, drop=drop)
@@ -157,7 +159,9 @@ def test_tiktoken_offline_is_a_clear_error(tmp_path):
     assert "cannot download" in python(code, env={**os.environ, "TIKTOKEN_CACHE_DIR": str(tmp_path)})
 
 
-@pytest.mark.parametrize("bad", [{"max_tokens": -1}, {"drop": "middle"}, {"step": 1}, {"counter": "nope"}, {"counter": 3}])
+@pytest.mark.parametrize(
+    "bad", [{"max_tokens": -1}, {"drop": "middle"}, {"step": 1}, {"counter": "nope"}, {"counter": 3}]
+)
 def test_bad_settings_are_refused(bad):
     with pytest.raises(SettingError):
         trim("hi", **bad)

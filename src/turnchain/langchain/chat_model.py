@@ -90,30 +90,28 @@ class ChatLlamaCpp(BaseChatModel, ChatSettings):
             options["schema"] = structured.schema_of_format(response_format)
         return options
 
-    def _options(self, stop: list[str] | None, run_manager: Any, kwargs: dict[str, Any]) -> Any:
+    def _options(self, stop: list[str] | None, kwargs: dict[str, Any]) -> Any:
         thread = ensure_config().get("configurable", {}).get("thread_id")
-        return {
-            "conversation": thread or (run_manager and run_manager.metadata.get("thread_id"))
-        } | self.request_options(kwargs, stop)
+        return {"conversation": thread} | self.request_options(kwargs, stop)
 
     def _generate(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         with as_langchain_errors():
-            reply = self.core.generate(messages, **self._options(stop, run_manager, kwargs))
+            reply = self.core.generate(messages, **self._options(stop, kwargs))
         return ChatResult(generations=[ChatGeneration(message=outputs.message(reply))])
 
     async def _agenerate(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         with as_langchain_errors():
-            reply = await self.core.agenerate(messages, **self._options(stop, run_manager, kwargs))
+            reply = await self.core.agenerate(messages, **self._options(stop, kwargs))
         return ChatResult(generations=[ChatGeneration(message=outputs.message(reply))])
 
     def _stream(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
-        with as_langchain_errors(), self.core.stream(messages, **self._options(stop, run_manager, kwargs)) as stream:
+        with as_langchain_errors(), self.core.stream(messages, **self._options(stop, kwargs)) as stream:
             convert = outputs.ChunkConverter(self.output_version)
             for chunk in stream:
                 yield from convert(chunk)
@@ -122,7 +120,7 @@ class ChatLlamaCpp(BaseChatModel, ChatSettings):
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
         with as_langchain_errors():
-            async with self.core.astream(messages, **self._options(stop, run_manager, kwargs)) as stream:
+            async with self.core.astream(messages, **self._options(stop, kwargs)) as stream:
                 convert = outputs.ChunkConverter(self.output_version)
                 async for chunk in stream:
                     for converted in convert(chunk):

@@ -172,6 +172,19 @@ class LlamaCPP(FunctionCallingLLM):
         response = self.chat(self._get_messages(prompt, **prompt_args), schema=output_cls, **llm_kwargs or {})
         return output_cls.model_validate_json(response.message.content)
 
+    def _structured_stream_call(self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any) -> Any:
+        parts = self.stream_chat(self._get_messages(prompt, **prompt_args), schema=output_cls, **llm_kwargs or {})
+        return map(responses.objects(output_cls), parts)
+
+    async def _structured_astream_call(
+        self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any
+    ) -> Any:
+        parts = await self.astream_chat(
+            self._get_messages(prompt, **prompt_args), schema=output_cls, **llm_kwargs or {}
+        )
+        read = responses.objects(output_cls)
+        return (read(part) async for part in parts)
+
     async def astructured_predict(
         self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any
     ) -> Any:

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -12,7 +11,7 @@ from llama_index.core.utils import get_tokenizer
 from pydantic import BeforeValidator, Field, InstanceOf, PlainSerializer, PrivateAttr
 
 from turnchain.errors import ContextOverflowError, SettingError
-from turnchain.llamaindex import responses
+from turnchain.llamaindex import exchange
 from turnchain.llamaindex.llm import LlamaCPP
 from turnchain.messages import files, snapshot
 from turnchain.messages.history import History
@@ -23,8 +22,10 @@ from turnchain.trimming.protection import Protected
 from turnchain.trimming.trim import trim
 from turnchain.trimming.window import Window
 
-# Room for the markup around an engine's system prompt, and for the text of its refine template.
-_MARKUP_TOKENS, _TEMPLATE_TOKENS = 16, 200
+# Room for the markup around an engine's system prompt, and for the text of its longest template.
+_MARKUP_TOKENS, _TEMPLATE_TOKENS = 16, 130
+# Stock synthesizers keep this much of the window empty, and raise if it is not there.
+_SYNTHESIZER_PADDING = 500
 _changing = threading.Lock()
 
 
@@ -60,7 +61,7 @@ class HistoryMemory(BaseMemory):
         PlainSerializer(lambda store: store and store.url),
     ] = None
     name: str | None = Field(default=None, description="The conversation's name in `store`.")
-    _answers: deque[Message] = PrivateAttr(default_factory=lambda: deque(maxlen=8))
+    _exchange: exchange.Exchange = PrivateAttr(default_factory=exchange.Exchange)
     _saved: int = PrivateAttr(default=0)
 
     @classmethod
@@ -101,15 +102,16 @@ class HistoryMemory(BaseMemory):
         """The messages that fit. Engines that retrieve pass `input`, and are left room for their passages."""
         self._listen()
         window = self._window(self.current(), input, initial_token_count)
-        return window.issue(window.history.to_llamaindex())
+        self._exchange.given = window.issue(window.history.to_llamaindex())
+        return list(self._exchange.given)
 
     async def aget(self, input: str | None = None, **kwargs: Any) -> list[ChatMessage]:
         self._listen()
         return await asyncio.to_thread(self.get, input, **kwargs)
 
     def _listen(self) -> None:
-        self._answers.clear()
-        responses.listening.set(self._answers)
+        self._exchange.answers.clear()
+        exchange.current.set(self._exchange)
 
     def _window(self, history: History, question: str | None, taken: int) -> Window:
         core = self.llm.core if self.llm else None
@@ -119,7 +121,7 @@ class HistoryMemory(BaseMemory):
         if question is not None:
             # A refine step shows the model its own earlier answer as well.
             answer = reply_reserve(core.context_limit or 0, core.defaults.get("max_tokens")) if core else 0
-            budget = min(int(budget * (1 - self.context_share)), budget - answer - _TEMPLATE_TOKENS)
+            budget = int((budget - max(answer, _SYNTHESIZER_PADDING) - _TEMPLATE_TOKENS) * (1 - self.context_share))
         budget = max(budget - (taken and taken + _MARKUP_TOKENS), 0)
         if question is None and history and history[-1].role in ("user", "tool"):
             return trim(history, budget, counter=core, step=self.step)
@@ -138,7 +140,7 @@ class HistoryMemory(BaseMemory):
         if self.store is not None and message.role == "user":
             # A question that never got its answer is not stored.
             self.history = self.history[: self._saved]
-            if not self._answers:
+            if not self._exchange.answers:
                 self.current()
         self.put_messages([message])
 
@@ -147,13 +149,13 @@ class HistoryMemory(BaseMemory):
         with _changing:
             self.history += added
         if added and added[-1].role in ("assistant", "system") and not added[-1].tool_calls:
-            self._answers.clear()
+            self._exchange.answers.clear()
             if self.store is not None:
                 self._save()
 
     def _as_given(self, message: Message) -> Message:
         if message.role == "assistant" and not message.receipt:
-            for answer in reversed(self._answers):
+            for answer in reversed(self._exchange.answers):
                 if answer.content.strip() == message.content.strip() and answer.tool_calls == message.tool_calls:
                     return answer
         return message

@@ -7,6 +7,7 @@ from typing import Any
 from llama_index.core.base.llms.types import ChatMessage
 
 from turnchain.errors import ContextOverflowError, LimitError
+from turnchain.llamaindex.exchange import current
 from turnchain.messages import origins
 from turnchain.messages.history import History
 from turnchain.model.model import Model
@@ -43,11 +44,14 @@ def _is_issued(message: ChatMessage) -> bool:
 
 def restore_history(formatted: list[ChatMessage], templates: Sequence[ChatMessage]) -> Formatted:
     """Put back the messages that a memory gave: formatting fills in any {query_str} that a user once typed."""
-    restored, offset = Formatted(formatted), len(formatted) - len(templates)
-    for start, template in enumerate(templates):
-        if isinstance(issued := origins.recall(template), Issued):
-            stop = start + len(issued.window.history)
-            restored[offset + start : offset + stop] = templates[start:stop]
+    restored, exchange = Formatted(formatted), current.get()
+    # The engines put the history just before the question.
+    if (
+        exchange
+        and exchange.given
+        and list(templates[(place := slice(-len(exchange.given) - 1, -1))]) == exchange.given
+    ):
+        restored[place] = exchange.given
     return restored
 
 

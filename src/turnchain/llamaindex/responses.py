@@ -1,7 +1,6 @@
 """Replies as LlamaIndex responses."""
 
-from collections import deque
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 from llama_index.core.base.llms.types import (
@@ -12,13 +11,13 @@ from llama_index.core.base.llms.types import (
     ThinkingBlock,
     ToolCallBlock,
 )
+from llama_index.core.program.utils import create_flexible_model
+from pydantic_core import from_json
 
+from turnchain.llamaindex.exchange import current
 from turnchain.messages import origins
-from turnchain.messages.message import Message, ToolCall
+from turnchain.messages.message import ToolCall
 from turnchain.model.reply import Chunk, Reply
-
-listening: ContextVar[deque[Message] | None] = ContextVar("turnchain_memory", default=None)
-"""Where the memory that was last read in this context collects answers. Stock engines rebuild them from bare text."""
 
 
 def _message(text: str, thinking: str, calls: tuple[ToolCall, ...]) -> ChatMessage:
@@ -31,8 +30,8 @@ def _message(text: str, thinking: str, calls: tuple[ToolCall, ...]) -> ChatMessa
 def whole(reply: Reply, delta: str | None = None) -> ChatResponse:
     message, receipt = _message(reply.text, reply.thinking, reply.tool_calls), reply.receipt
     origins.remember(message, reply.message)
-    if (answers := listening.get()) is not None:
-        answers.append(reply.message)
+    if exchange := current.get():
+        exchange.answers.append(reply.message)
     usage = {"prompt_tokens": receipt.input_tokens, "completion_tokens": receipt.output_tokens}
     facts = {"receipt": receipt.to_dict(), "state": reply.state}
     return ChatResponse(message=message, delta=delta, raw={**facts, "usage": usage}, additional_kwargs=facts | usage)
@@ -64,3 +63,16 @@ def completion(response: ChatResponse) -> CompletionResponse:
         raw=response.raw,
         additional_kwargs=response.additional_kwargs,
     )
+
+
+def objects(output_cls: Any) -> Callable[[ChatResponse], Any]:
+    """Reads a streamed object: unchecked while it grows, and as an `output_cls` once it is whole."""
+    unfinished = create_flexible_model(output_cls)
+
+    def read(response: ChatResponse) -> Any:
+        text = response.message.content or "{}"
+        if "receipt" in response.additional_kwargs:
+            return output_cls.model_validate_json(text)
+        return unfinished.model_construct(**from_json(text, allow_partial="trailing-strings"))
+
+    return read

@@ -28,7 +28,7 @@ class Receipt(Mapping[str, Any]):
     sampling: dict[str, Any]
     seed: int
     tool_choice: str
-    parallel_tool_calls: bool
+    parallel_tool_calls: bool | None
     date: str
     state: State
     input_tokens: int | None

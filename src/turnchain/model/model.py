@@ -104,7 +104,10 @@ class Model:
 
     def counter(self, **options: Unpack[Options]) -> Count:
         """A function from a history to the tokens of its whole prompt under these options."""
-        return partial(self._plan(History(), options).count, self.engine())
+        return partial(self._count, self._plan(History(), options))
+
+    def _count(self, plan: Plan, kept: History) -> int:
+        return plan.count(self.engine(), kept)
 
     def count(self, messages: Any, tools: Sequence[Any] | None = None, **options: Any) -> int:
         """The tokens that the engine evaluates for this request: template, tools and images included."""
@@ -165,7 +168,7 @@ class Model:
         plan = self._plan(messages, options)
         if budget is None:
             budget = self.prompt_budget(plan.sampling.max_tokens if reserve is None else reserve)
-        return plan.window, budget, partial(plan.count, self.engine())
+        return plan.window, budget, partial(self._count, plan)
 
     def _run(self, prompt: Any, options: Mapping[str, Any], *, streamed: bool = False) -> Run:
         plan = self._plan(prompt, options)

@@ -262,7 +262,7 @@ def _read_template(given: dict[str, Any], images: tuple[bytes, ...]) -> Prompt:
     return Prompt(
         tools=[] if choice == "none" else tools,
         tool_choice={"none": "auto", "required": "any"}.get(choice, choice),
-        parallel_tool_calls=bool(given.get("parallel_tool_calls", True)),
+        parallel_tool_calls=bool(given["parallel_tool_calls"]) if "parallel_tool_calls" in given else None,
         schema=read_schema(given["schema"]) if "schema" in given else None,
         grammar=given.get("grammar"),
         images=read_images([*images, *read_images(given.get("images", ()))]),

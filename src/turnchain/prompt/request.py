@@ -16,7 +16,8 @@ class Prompt:
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: str = "auto"
     """One of auto, any, or name:<tool>. For a choice of none, there are no tools."""
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
+    """By default, only in a format that the model was trained on. In the generic one, small models never stop."""
     schema: dict[str, Any] | None = None
     grammar: str | None = None
     images: tuple[bytes, ...] = ()

@@ -58,7 +58,9 @@ def reshape(prompt: Prompt, can: Abilities, escape: Callable[[str], str]) -> tup
     if not can.empty_reply:
         records = [{**r, "content": " "} if r == {"role": "assistant", "content": ""} else r for r in records]
     if can.thinking_field:
-        records = [{**record, "reasoning_content": ""} if record["role"] == "assistant" else record for record in records]
+        records = [
+            {**record, "reasoning_content": ""} if record["role"] == "assistant" else record for record in records
+        ]
     if can.typed_content:
         records = [{**record, "content": [{"type": "text", "text": record["content"]}]} for record in records]
     return records, tools

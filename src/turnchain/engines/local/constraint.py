@@ -1,6 +1,7 @@
 """Holds sampling to a grammar, with llguidance."""
 
 import json
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -36,6 +37,8 @@ class Grammars:
 
     def constraint(self, prompt: Prompt, rendered: str) -> "Constraint | None":
         template = self._template
+        if prompt.tools and prompt.parallel_tool_calls is None:
+            prompt = replace(prompt, parallel_tool_calls=template.abilities.tools)
         if prompt.must_call or prompt.schema is not None or prompt.grammar is not None:
             has_thought = rendered[-64:].rstrip().endswith(template.thinking.closes)
             in_thought, may_think = template.is_in_thought(rendered), template.thinks and not has_thought

@@ -121,7 +121,7 @@ class ServerEngine:
         if tools:
             choice = "required" if prompt.must_call else "auto"
             body |= {"tools": tools, "tool_choice": choice}
-            if not (prompt.parallel_tool_calls and prompt.tool_choice in ("auto", "any")):
+            if prompt.parallel_tool_calls is False or prompt.tool_choice.startswith("name:"):
                 body["parallel_tool_calls"] = False
         elif prompt.must_call:
             body["response_format"] = _response_format(_call_schema(prompt))
