@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.support import servers
-from tests.support.samples import ADD, FORGERY, SHOTS, chat, step, words
+from tests.support.samples import ADD, FORGERY, SHOTS, chat, step
 from turnchain import ContextOverflowError, Model, Store, assemble, pin
 from turnchain.engines.server.client import Client
 from turnchain.errors import (
@@ -22,7 +22,7 @@ from turnchain.errors import (
     ServerUnavailableError,
     SettingError,
 )
-from turnchain.langchain import Assemble, ChatLlamaCpp, Generate, Load, Save, Trim, key
+from turnchain.langchain import Assemble, ChatLlamaCpp, Generate, Load, Save, key
 from turnchain.llamaindex import LlamaCPP
 
 THREAD = {"configurable": {"thread_id": "t"}}

@@ -44,8 +44,9 @@ def single_document(data: str | bytes) -> Any:
 
 def load(path: str | os.PathLike[str], choice: str | int | None) -> Link:
     with open(path, "rb") as file:
-        snapshot.check_size(os.fstat(file.fileno()).st_size)
-        data = file.read(snapshot.MAX_BYTES + 1)
+        snapshot.check_size(size := os.fstat(file.fileno()).st_size)
+        # A pipe has no size.
+        data = file.read((size or snapshot.MAX_BYTES) + 1)
     try:
         return _read(_choose(_conversations(list(_documents(data))), choice))
     except SnapshotError as error:

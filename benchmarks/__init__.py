@@ -1,0 +1,1 @@
+"""turnchain against its peers, in one run: python run.py bench"""

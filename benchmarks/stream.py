@@ -1,0 +1,53 @@
+"""One stream of 1,000 tokens, against a loop that only decodes and takes the argmax."""
+
+from collections import deque
+
+from benchmarks.harness import Result, timed
+from benchmarks.material import ENDLESS, THREADS, gguf
+
+TOKENS, RUNS, PROMPT = 1000, 3, "Tell me a story."
+
+
+def runs(generate):
+    generate(2)
+    return Result([timed(generate, TOKENS) for _ in range(RUNS)])
+
+
+def bare():
+    import llama_cpp
+    import numpy as np
+
+    llm = llama_cpp.Llama(
+        gguf(), n_ctx=2048, n_threads=THREADS, n_threads_batch=THREADS, flash_attn=True, verbose=False
+    )
+
+    def generate(count):
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(llm.ctx), False)
+        tokens = list(range(100, 135))
+        for _ in range(count):
+            batch = llama_cpp.llama_batch_get_one((llama_cpp.llama_token * len(tokens))(*tokens), len(tokens))
+            assert llama_cpp.llama_decode(llm.ctx, batch) == 0
+            tokens = [np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llm.ctx, -1), (llm.n_vocab(),)).argmax()]
+
+    return runs(generate)
+
+
+def ours(interface):
+    settings = {"n_threads": THREADS, "logit_bias": ENDLESS, "prepare": False}
+    if interface == "LangChain":
+        from turnchain.langchain import ChatLlamaCpp
+
+        stream = ChatLlamaCpp(model_path=gguf(), n_ctx=2048, temperature=0, model_kwargs=settings).stream
+    else:
+        from turnchain.llamaindex import LlamaCPP
+
+        stream = LlamaCPP(model_path=gguf(), context_window=2048, temperature=0, model_kwargs=settings).stream_complete
+    return runs(lambda count: deque(stream(PROMPT, max_tokens=count), 1))
+
+
+def run(report):
+    report.section("One stream of 1,000 tokens")
+    loop = report.run("a bare decode loop", bare)
+    for interface in ("LangChain", "LlamaIndex"):
+        mine = report.run(f"turnchain, {interface}", ours, interface)
+        report.ratio(f"Stream through {interface} against a bare loop", loop.median, mine.median, 0.95)

@@ -1,0 +1,51 @@
+import asyncio
+import gc
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.samples import words
+from turnchain import Model, TurnchainError
+
+WORDS = "apple river seven window tiger music paper green cloud horse bread night".split()  # noqa: SIM905
+PROMPTS = [f"Repeat: {word}" for word in WORDS]
+
+
+def test_2000_mixed_requests_from_16_callers(gguf):
+    model = Model(gguf, n_ctx=256, max_tokens=3, temperature=0, cache_bytes=2**24)
+    expected = {prompt: model.generate(prompt) for prompt in PROMPTS}
+    assert len({reply.text for reply in expected.values()}) > 6
+
+    def check(reply, prompt):
+        assert reply.receipt.prompt_sha256 == expected[prompt].receipt.prompt_sha256
+        assert reply.text == expected[prompt].text or not reply.receipt.replayable
+
+    def request(number):
+        dice = random.Random(number)
+        prompt, kind = dice.choice(PROMPTS), dice.randrange(8)
+        if kind == 0:
+            with pytest.raises(TurnchainError):
+                model.generate(dice.choice([words(400), "\ud800", 7, [], {"role": "wizard", "content": "x"}]))
+        elif kind == 1:
+            next(model.stream(prompt, max_tokens=200))
+        elif kind == 2:
+            (stream := model.stream(prompt)).cancel()
+            assert expected[prompt].text.startswith(stream.reply.text) or not stream.reply.receipt.replayable
+        elif kind == 3:
+            assert model.generate(prompt, grammar=f'root ::= "{number}"', max_tokens=9).text == str(number)
+        elif kind == 4:
+            check(asyncio.run(model.agenerate(prompt)), prompt)
+        else:
+            check(model.stream(prompt).reply if kind == 5 else model.generate(prompt), prompt)
+
+    memory = []
+    with ThreadPoolExecutor(16) as callers:
+        for start in range(0, 2000, 500):
+            list(callers.map(request, range(start, start + 500)))
+            gc.collect()
+            memory.append(psutil.Process().memory_info().rss / 2**20)
+    print("resident MiB after each 500 requests:", memory)
+    assert memory[-1] < memory[0] + 30
+    check(model.generate(PROMPTS[0]), PROMPTS[0])
