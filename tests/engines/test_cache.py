@@ -189,6 +189,14 @@ def test_a_lone_caller_gets_one_window_of_memory_and_a_shared_opening_is_read_on
     assert sorted(reply.receipt.cached_tokens > 200 for reply in replies) == [False, True, True, True]
 
 
+def test_a_queued_request_is_cancelled_without_waiting_for_its_turn(gguf):
+    model = Model(gguf, parallel=1, temperature=0, max_tokens=400)
+    running, ahead, queued = (model.stream("Tell me a very long story.") for _ in range(3))
+    next(running), ahead._run.start(), queued.cancel()
+    assert (queued.reply.state, queued.reply.text) == ("cancelled", "") and "total_s" not in running._run._times
+    model.close()
+
+
 def test_when_memory_cannot_grow_requests_take_turns(monkeypatch):
     create = Context.__init__
 

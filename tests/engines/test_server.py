@@ -205,7 +205,7 @@ def test_a_server_that_is_still_loading(llama_server, stored_chain, tmp_path):
     port = servers.free_port()
     command = [servers.upstream.server(), "--host", "127.0.0.1", "--port", port, "-m", pipe]
     with servers.serving(command, port, status=503) as server:
-        with pytest.raises(ServerUnavailableError, match="503.*Loading"):
+        with pytest.raises(ServerUnavailableError, match=r"503.*Loading"):
             stored_chain(server.url, max_retries=1).invoke({"question": "Hi"}, THREAD)
         server.process.kill()
 

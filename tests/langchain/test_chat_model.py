@@ -45,6 +45,11 @@ def test_the_profile_and_the_counts_are_the_models(llm):
     assert Subclass(model_path=llm.model_path, profile={"max_input_tokens": 5}).profile == {"max_input_tokens": 5}
 
 
+def test_a_changed_field_takes_effect_and_leaves_the_original(llm):
+    core, shorter = llm.core, llm.model_copy(update={"max_tokens": 2})
+    assert shorter.invoke("Tell me a story.").usage_metadata["output_tokens"] == 2 and llm.core is core
+
+
 def test_two_system_messages_are_sent_as_given(llm, received):
     llm.invoke([("system", "a"), ("system", "b"), "Hi"], max_tokens=1)
     assert [m.role for m in received[0].messages] == ["system", "system", "user"]

@@ -197,6 +197,12 @@ async def test_a_function_agent_outgrows_its_window_and_its_context_serialises(g
     assert again.llm.core.context_limit == 512
 
 
+def test_an_assigned_field_takes_effect(gguf):
+    llm = LlamaCPP(model_path=gguf, context_window=256, temperature=0)
+    llm.max_new_tokens = 2
+    assert llm.complete("Tell me a story.").raw["usage"]["completion_tokens"] == 2
+
+
 def test_the_llm_and_memory_pickle(llm):
     memory = pickle.loads(pickle.dumps(HistoryMemory.from_defaults(pin(SHOTS), llm)))
     assert memory.history[0].pinned and memory.llm.complete("Hi").text == llm.complete("Hi").text

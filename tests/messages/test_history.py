@@ -57,6 +57,10 @@ def test_100000_messages_pickle_copy_hash_and_free():
     assert history[:777].sha256 == hashlib.sha256(history[:777].to_json().encode()).hexdigest()
 
 
+def test_a_pair_that_json_turned_into_a_list_is_still_a_pair():
+    assert History.of([["user", "Name a color."], ["assistant", "Blue."]]) == SHOTS
+
+
 def test_pickling_keeps_pins():
     assert all(message.pinned for message in pickle.loads(pickle.dumps(pin(SHOTS))))
 
@@ -87,6 +91,7 @@ def test_tool_call_ids_are_deterministic_and_arguments_canonical():
     [
         ([("user", "ok"), ("wizard", "hi")], "Message 1.*wizard"),
         ({"role": "tool", "content": "1"}, "tool_call_id"),
+        (("wizard", "hi"), "wizard"),
         ("\ud800", "lone surrogate"),
         (7, "int is not a message"),
         (b"bytes", "bytes is not a message"),

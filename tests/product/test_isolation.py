@@ -32,7 +32,8 @@ def test_a_server_needs_no_llama_cpp_python(server):
         import sys
         sys.modules.update(dict.fromkeys(["llama_cpp", "numpy", "llguidance"]))
         import turnchain
-        print(turnchain.Model(base_url=sys.argv[1]).generate("What is the capital of France?", max_tokens=9, temperature=0))
+        model = turnchain.Model(base_url=sys.argv[1], max_tokens=9, temperature=0)
+        print(model.generate("What is the capital of France?"))
     """
     assert "Paris" in python(code, server.url)
 
@@ -50,9 +51,11 @@ def test_both_frameworks_work_with_no_network_and_empty_caches(gguf, tmp_path):
         from turnchain import trim
         from turnchain.langchain import ChatLlamaCpp, Trim
         from turnchain.llamaindex import HistoryMemory, LlamaCPP
-        chat, llm = ChatLlamaCpp(model_path=sys.argv[1], max_tokens=2), LlamaCPP(model_path=sys.argv[1], max_new_tokens=2)
+        chat = ChatLlamaCpp(model_path=sys.argv[1], max_tokens=2)
+        llm = LlamaCPP(model_path=sys.argv[1], max_new_tokens=2)
         assert chat.get_num_tokens("Hi") and trim("Hi").tokens and (Trim(chat) | chat).invoke("Hi").usage_metadata
-        SimpleChatEngine.from_defaults(llm=llm, memory=HistoryMemory.from_defaults(llm=llm), system_prompt="s").chat("Hi")
+        memory = HistoryMemory.from_defaults(llm=llm)
+        SimpleChatEngine.from_defaults(llm=llm, memory=memory, system_prompt="s").chat("Hi")
         print(tried)
     """
     empty = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "HF_HOME", "TMPDIR"], str(tmp_path))

@@ -15,9 +15,9 @@ pytestmark = pytest.mark.packaging
 ROOT = Path(__file__).parents[2]
 CHECKS = {
     "": "from turnchain import trim; assert trim('Hi', counter=len).tokens == 1",
-    "local": "import sys, turnchain; assert turnchain.Model(sys.argv[2]).generate('Hi', max_tokens=1, temperature=0).text",
-    "langchain": "import sys, turnchain.langchain as t; assert t.ChatLlamaCpp(base_url=sys.argv[1], max_tokens=1).invoke('Hi')",
-    "llamaindex": "import sys, turnchain.llamaindex as t; assert t.LlamaCPP(base_url=sys.argv[1], max_new_tokens=1).complete('Hi')",
+    "local": "import turnchain; assert turnchain.Model(gguf).generate('Hi', max_tokens=1, temperature=0).text",
+    "langchain": "import turnchain.langchain as t; assert t.ChatLlamaCpp(base_url=url, max_tokens=1).invoke('Hi')",
+    "llamaindex": "import turnchain.llamaindex as t; assert t.LlamaCPP(base_url=url, max_new_tokens=1).complete('a')",
     "store": "import turnchain; store = turnchain.Store(); store.save('a', 'Hi'); assert store.verify() == 1",
 }
 
@@ -60,7 +60,7 @@ def test_the_demo_runs_from_an_install(tmp_path, wheels, source):
 @pytest.mark.parametrize("extra", CHECKS)
 def test_each_extra_works_alone(tmp_path, wheels, server, gguf, extra):
     tools = install(tmp_path, wheels, ours(wheels, extra))
-    output(tools / "python", "-c", CHECKS[extra], server.url, gguf, folder=tmp_path)
+    output(tools / "python", "-c", f"url, gguf = {(server.url, gguf)!r}; {CHECKS[extra]}", folder=tmp_path)
     assert ("llama-cpp-python" in output(find_uv_bin(), "pip", "list", "-p", tools.parent, folder=tmp_path)) == (
         extra == "local"
     )

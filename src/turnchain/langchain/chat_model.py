@@ -17,6 +17,7 @@ from turnchain.langchain import outputs, structured
 from turnchain.langchain.errors import as_langchain_errors
 from turnchain.langchain.settings import ChatSettings
 from turnchain.model.model import Model
+from turnchain.model.rebuilt import Rebuilt
 
 
 class ChatLlamaCpp(BaseChatModel, ChatSettings):
@@ -26,15 +27,20 @@ class ChatLlamaCpp(BaseChatModel, ChatSettings):
 
     streaming: bool = False
     """Whether `invoke` also sends each token to the callbacks."""
-    _core: Model = PrivateAttr()
+    _core: Rebuilt = PrivateAttr()
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**self.without_fixed(values))
-        self._core = self.make_model()
+        self._core = Rebuilt(self._fields(), self.make_model())
 
     @property
     def core(self) -> Model:
-        return self._core
+        self._core = self._core.following(self._fields(), self.make_model)
+        return self._core.model
+
+    def _fields(self) -> list[Any]:
+        fields = vars(self) | {"grammar": getattr(self.grammar, "_grammar", self.grammar)}
+        return [fields[name] for name in ChatSettings.model_fields]
 
     @property
     def _llm_type(self) -> str:

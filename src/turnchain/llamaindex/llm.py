@@ -28,6 +28,7 @@ from turnchain.llamaindex import requests, responses
 from turnchain.messages.history import History
 from turnchain.model.model import Model
 from turnchain.model.plan import reply_reserve
+from turnchain.model.rebuilt import Rebuilt
 
 
 class LlamaCPP(FunctionCallingLLM):
@@ -46,7 +47,7 @@ class LlamaCPP(FunctionCallingLLM):
     overflow: Literal["error", "trim"] = Field(default="trim", description="Engines add text that no memory can see.")
     generate_kwargs: dict[str, Any] = Field(default_factory=dict, description="Defaults for each request.")
     model_kwargs: dict[str, Any] = Field(default_factory=dict, description="Any other keyword of turnchain.Model.")
-    _core: Model = PrivateAttr()
+    _core: Rebuilt = PrivateAttr()
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**{name: value for name, value in values.items() if name not in ("class_name", "verbose")})
@@ -59,12 +60,14 @@ class LlamaCPP(FunctionCallingLLM):
             )
         if "api_key" in self.model_kwargs:
             raise SettingError("Give api_key directly: model_kwargs appears in traces.")
-        settings = {
-            name: getattr(self, name) for name in ("model_path", "base_url", "model", "temperature", "seed", "overflow")
-        }
+        self._core = Rebuilt(self._settings(), Model(**self._settings()))
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("model_path", "base_url", "model", "temperature", "seed", "overflow")
+        settings = {name: getattr(self, name) for name in names}
         settings |= {"n_ctx": self.context_window, "max_tokens": self.max_new_tokens}
         settings["api_key"] = self.api_key and self.api_key.get_secret_value()
-        self._core = Model(**settings | self.generate_kwargs | self.model_kwargs)
+        return settings | self.generate_kwargs | self.model_kwargs
 
     @classmethod
     def class_name(cls) -> str:
@@ -72,7 +75,8 @@ class LlamaCPP(FunctionCallingLLM):
 
     @property
     def core(self) -> Model:
-        return self._core
+        self._core = self._core.following(self._settings(), lambda: Model(**self._settings()))
+        return self._core.model
 
     @property
     def metadata(self) -> LLMMetadata:

@@ -49,8 +49,8 @@ def warn_if_asked_twice(history: History, question: Message) -> None:
 
 def _read_input(value: Any, images: list[bytes] | None) -> Link:
     if isinstance(value, list | tuple | Iterator) and message_fields(value) is None:
-        is_pair = isinstance(value, tuple) and len(value) == 2 and all(isinstance(part, str) for part in value)
-        return read([value] if is_pair else [_as_message(item) for item in value], images)
+        # A tuple stays one, so that a pair with a mistyped role is noticed.
+        return read((tuple if isinstance(value, tuple) else list)(map(_as_message, value)), images)
     return read(_as_message(value), images)
 
 

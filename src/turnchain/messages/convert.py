@@ -32,7 +32,7 @@ _IMAGES = ("image", "image_url", "input_image")
 
 def message_fields(value: Any) -> Mapping[str, Any] | None:
     """The fields of `value` if it is shaped like one message, else None."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         is_pair = len(value) == 2 and isinstance(value[0], str) and value[0] in ROLE_NAMES
         return {"role": value[0], "content": value[1]} if is_pair else None
     fields = getattr(value, "__dict__", None)

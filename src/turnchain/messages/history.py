@@ -181,6 +181,8 @@ def read(value: Any, images: list[bytes] | None = None, depth: int = 0) -> Link:
         value = value.to_messages()
     elif isinstance(value, str | Message) or message_fields(value) is not None:
         value = [value]
+    elif isinstance(value, tuple) and len(value) == 2 and all(isinstance(part, str) for part in value):
+        raise MessageError(f"The role {value[0][:40]!r} is not one of system, user, assistant, tool.")
     elif isinstance(value, Mapping | bytes) or not isinstance(value, Iterable) or hasattr(value, "model_fields_set"):
         raise MessageError(
             f"A {type(value).__name__} is not a message. Give text, a (role, text) pair, "
@@ -200,8 +202,6 @@ def read(value: Any, images: list[bytes] | None = None, depth: int = 0) -> Link:
                 tip = tip.then(Message("user", item))
             elif (fields := message_fields(item)) is not None:
                 tip = tip.then(read_message(item, fields, found))
-            elif isinstance(item, tuple) and len(item) == 2 and all(isinstance(part, str) for part in item):
-                raise MessageError(f"The role {item[0][:40]!r} is not one of system, user, assistant, tool.")
             else:
                 tip = tip.join(read(item, found, depth + 1))
             if seen and tip.last_user == tip.length:

@@ -95,6 +95,7 @@ class Message:
             raise MessageError("Only a tool result has a tool_call_id.")
         elif self.name is not None:
             check_text(self.name, "A message's name")
+            object.__setattr__(self, "name", self.name or None)
 
     @property
     def is_plain(self) -> bool:

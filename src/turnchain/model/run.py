@@ -26,7 +26,7 @@ class Run:
 
     def __init__(self, plan: Plan, engine: Callable[[], Engine], *, streamed: bool) -> None:
         # The bound method also keeps the model from being collected, and closed, while this runs.
-        self._plan, self._engine, self._streamed = plan, engine, streamed
+        self._plan, self._open_engine, self._streamed = plan, engine, streamed
         self._deltas: list[Delta] = []
         self._cancel: Callable[[], None] | None = None
         self._cancelled = False
@@ -38,10 +38,11 @@ class Run:
     def start(self, deliver: Callable[[Event], None] | None = None) -> Self:
         started, plan, send = time.perf_counter(), self._plan, deliver or self._queue.put
         already = len(plan.window.dropped)
-        task = plan.task(self._engine())
+        self._engine = self._open_engine()
+        task = plan.task(self._engine)
         if trimmed := len(plan.window.dropped) - already:
             _log.info("Dropped %d messages to fit the window; the receipt lists them.", trimmed)
-        self._identity = self._engine().identity()
+        self._identity = self._engine.identity()
         deltas, times, streamed = self._deltas, self._times, self._streamed
 
         def listen(event: Event) -> None:
@@ -54,7 +55,7 @@ class Run:
             if streamed or not isinstance(event, Delta):
                 send(event)
 
-        self._cancel = self._engine().submit(task, listen)
+        self._cancel = self._engine.submit(task, listen)
         if self._cancelled:
             self._cancel()
         return self
@@ -139,7 +140,7 @@ class Run:
         parsed = None if calls or outcome.state == "cancelled" else self._parse(answer)
         reply = Reply.of(plan.window.source, answer, "".join(delta.thinking for delta in self._deltas), parsed)
         if outcome.state != "cancelled":
-            self._engine().prepare(lambda: plan.likely_next(reply.history))
+            self._engine.prepare(lambda: plan.likely_next(reply.history))
         return reply
 
     def _parse(self, answer: Message) -> Any:

@@ -95,9 +95,10 @@ class Pool:
         """A lone request starts at the first cell with exact numbers, as it would in a new process."""
         last = self._tracks[0] if len(self._tracks) == 1 and self._tracks[0].exact_prompt else None
         shared = self._shared(last, wanted) if last else 0
-        if not last or not shared or self.cache.find(wanted, longer_than=shared, exact=True):
+        better = self.cache.find(wanted, longer_than=shared, exact=True) if shared else None
+        if not last or not shared or better:
             self._set_aside_idle()
-            self._restore(track, self.cache.find(wanted, longer_than=0, exact=True))
+            self._restore(track, better or self.cache.find(wanted, longer_than=0, exact=True))
             return
         track.read = shared
         if last.cells - last.generated - track.cells >= _WORTH_SAVING:

@@ -109,6 +109,8 @@ class Scheduler:
 
     def _step(self) -> None:
         self._unsaved = True
+        for job in [job for job in self._waiting.copy() if job.cancelled]:
+            self._start(job)
         for job in self._running:
             if job.cancelled:
                 job.finish("cancelled")
@@ -136,10 +138,6 @@ class Scheduler:
 
     def _admit(self) -> None:
         for job in self._waiting.copy():
-            if job.cancelled:
-                self._waiting.remove(job)
-                job.finish("cancelled")
-                continue
             if len(self._running) >= self._parallel or (self._running and (job.alone or self._running[0].alone)):
                 break
             if self._pool.is_about_to_read(job.track):
