@@ -59,21 +59,18 @@ def measure():
         postgres = servers.postgres_folder() and stack.enter_context(servers.postgres()) + "/postgres"
         for size in SIZES:
             for name, function in features(conversation(size // 2), folder, postgres):
-                cell = duration(
-                    Result(repeat(function, 1 if size == SIZES[-1] and name[:4] in ("load", "expo") else 5)).median
-                )
-                if name == "load a file":
-                    tracemalloc.start()
-                    function()
-                    cell += f", {tracemalloc.get_traced_memory()[1] / 2**20:.1f} MB"
-                    tracemalloc.stop()
-                cells.setdefault(name, []).append(cell)
+                seconds = Result(repeat(function, 1 if size == SIZES[-1] else 5)).median
+                tracemalloc.start()
+                function()
+                peak = tracemalloc.get_traced_memory()[1] / 2**20
+                tracemalloc.stop()
+                cells.setdefault(name, []).append(f"{duration(seconds)}, {peak:.1f} MB")
     return cells
 
 
 def run(report):
     print(
-        f"\n### Other features, median time\n\n| Feature | {' | '.join(f'{size:,} messages' for size in SIZES)} |\n"
+        f"\n### Other features: median time, and Python's peak allocation\n\n| Feature | {' | '.join(f'{size:,} messages' for size in SIZES)} |\n"
         + "|---" * 4
         + "|"
     )

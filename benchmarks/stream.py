@@ -25,7 +25,8 @@ def bare():
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(llm.ctx), False)
         tokens = list(range(100, 135))
         for _ in range(count):
-            batch = llama_cpp.llama_batch_get_one((llama_cpp.llama_token * len(tokens))(*tokens), len(tokens))
+            array = (llama_cpp.llama_token * len(tokens))(*tokens)
+            batch = llama_cpp.llama_batch_get_one(array, len(tokens))
             assert llama_cpp.llama_decode(llm.ctx, batch) == 0
             tokens = [np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llm.ctx, -1), (llm.n_vocab(),)).argmax()]
 
