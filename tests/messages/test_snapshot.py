@@ -18,9 +18,7 @@ values = st.recursive(
 )
 calls = st.builds(ToolCall, st.text(min_size=1), st.dictionaries(st.text(), values, max_size=3))
 messages = st.one_of(
-    st.builds(
-        Message, st.sampled_from(["system", "user", "assistant"]), st.text(), name=st.none() | st.text()
-    ),
+    st.builds(Message, st.sampled_from(["system", "user", "assistant"]), st.text(), name=st.none() | st.text()),
     st.builds(Message, st.just("assistant"), st.text(), tool_calls=st.tuples(calls)),
     st.builds(Message, st.just("tool"), st.text(), tool_call_id=st.text(), pinned=st.booleans()),
 )
