@@ -69,10 +69,7 @@ def measure():
 
 
 def run(report):
-    print(
-        f"\n### Other features: median time, and Python's peak allocation\n\n| Feature | {' | '.join(f'{size:,} messages' for size in SIZES)} |\n"
-        + "|---" * 4
-        + "|"
-    )
+    print("\n### Other features: median time, and Python's peak allocation\n")
+    print(f"| Feature | {' | '.join(f'{size:,} messages' for size in SIZES)} |\n" + "|---" * 4 + "|")
     for name, cells in measure().items():
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

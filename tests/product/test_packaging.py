@@ -40,7 +40,7 @@ def wheels(tmp_path_factory):
 
 def install(folder, wheels, *requirements):
     output(find_uv_bin(), "venv", "--python", sys.executable, folder=folder)
-    options = ["--native-tls", "--python", folder / ".venv", "--find-links", wheels]
+    options = ["--system-certs", "--python", folder / ".venv", "--find-links", wheels]
     output(find_uv_bin(), "pip", "install", *options, *requirements, folder=folder)
     return folder / ".venv" / "bin"
 
