@@ -208,6 +208,11 @@ def test_the_llm_and_memory_pickle(llm):
     assert memory.history[0].pinned and memory.llm.complete("Hi").text == llm.complete("Hi").text
 
 
+def test_a_question_that_an_agent_passes_again_as_input_is_kept(llm):
+    memory = HistoryMemory.from_defaults(chat(60) + words(600), llm)
+    assert memory.get(input=words(600)) == memory.get() and memory.get()[-1].content == words(600)
+
+
 def test_a_memory_without_our_llm_counts_with_tiktoken():
     assert 2 < len(HistoryMemory.from_defaults(chat(50), token_limit=200).get()) < 20
 

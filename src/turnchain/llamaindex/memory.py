@@ -118,12 +118,15 @@ class HistoryMemory(BaseMemory):
         budget = self.token_limit or 3000
         if core:
             budget = min(core.prompt_budget(), self.token_limit or core.prompt_budget())
-        if question is not None:
+        # Agents pass `input` too, but after they have put it. Engines that retrieve ask before.
+        is_asked = bool(history.tip.last_user) and history[-1].role in ("user", "tool")
+        is_asked = is_asked and question in (None, history[history.tip.last_user - 1].content)
+        if question is not None and not is_asked:
             # A refine step shows the model its own earlier answer as well.
             answer = reply_reserve(core.context_limit or 0, core.defaults.get("max_tokens")) if core else 0
             budget = int((budget - max(answer, _SYNTHESIZER_PADDING) - _TEMPLATE_TOKENS) * (1 - self.context_share))
         budget = max(budget - (taken and taken + _MARKUP_TOKENS), 0)
-        if question is None and history and history[-1].role in ("user", "tool"):
+        if is_asked:
             return trim(history, budget, counter=core, step=self.step)
         # The question is not here yet, so the last turn is as droppable as any other.
         asked = history.append("user", question or "")
