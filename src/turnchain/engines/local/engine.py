@@ -178,7 +178,7 @@ class LocalEngine:
                 settings, stop, weights = self._settings, Interrupt(), Weights.load(self._path, self._settings)
                 name = digest([self._identity["fingerprint"], self._identity["runtime"]])[:32]
                 disk = Disk(settings.cache_dir, name, settings.cache_dir_bytes) if settings.cache_dir else None
-                cache = Cache(settings.cache_bytes, disk, rewinds=not (weights.recurrent or weights.sliding))
+                cache = Cache(settings.cache_bytes, disk, rewinds=weights.rewinds)
                 self._scheduler = Scheduler(Pool(weights, settings, self._window, cache, stop), stop, settings.parallel)
             elif not self._scheduler.is_alive:
                 raise EngineError("A model in use cannot cross a fork. Use the 'spawn' start method, or a new Model.")

@@ -57,7 +57,7 @@ class Track:
 class Pool:
     def __init__(self, weights: Weights, settings: LocalSettings, window: int, cache: Cache, stop: Interrupt) -> None:
         self._weights, self._settings, self._stop, self.cache = weights, settings, stop, cache
-        self._rewinds = not (weights.recurrent or weights.sliding)
+        self._rewinds = weights.rewinds
         self._window, self._ceiling = window, _WINDOWS_AT_ONCE * window
         self._context: Context | None = None
         self._exactness: probe.Exactness | None = None

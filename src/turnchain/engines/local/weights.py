@@ -30,6 +30,8 @@ class Weights:
         self.on_gpu: bool = llama.llama_supports_gpu_offload()
         self.recurrent: bool = llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle)
         self.sliding: bool = llama.llama_model_n_swa(handle) > 0
+        # Whether a saved state can be cut back to any earlier position.
+        self.rewinds = not (self.recurrent or self.sliding)
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(handle))
         self._adapters: dict[Path, Any] = {}
 
