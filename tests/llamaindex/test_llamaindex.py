@@ -9,7 +9,7 @@ from llama_index.core.chat_engine import (
     ContextChatEngine,
     SimpleChatEngine,
 )
-from llama_index.core.llms import ChatMessage
+from llama_index.core.llms import ChatMessage, ImageBlock
 from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.retrievers import BaseRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
@@ -17,9 +17,9 @@ from llama_index.core.tools import FunctionTool
 from llama_index.core.workflow import Context, JsonSerializer
 
 from tests.model.test_local import CALL
-from tests.support.samples import SHOTS, City, chat, words
+from tests.support.samples import SHOTS, City, chat, png, words
 from turnchain import History, Store, assemble, pin
-from turnchain.errors import ConflictError, ContextOverflowError, OutputError, SettingError
+from turnchain.errors import ConflictError, ContextOverflowError, ImageError, OutputError, SettingError
 from turnchain.llamaindex import FittedChatEngine, HistoryMemory, LlamaCPP
 
 
@@ -211,6 +211,13 @@ def test_the_llm_and_memory_pickle(llm):
 def test_a_question_that_an_agent_passes_again_as_input_is_kept(llm):
     memory = HistoryMemory.from_defaults(chat(60) + words(600), llm)
     assert memory.get(input=words(600)) == memory.get() and memory.get()[-1].content == words(600)
+
+
+def test_a_memory_refuses_an_image_instead_of_dropping_it():
+    memory = HistoryMemory.from_defaults(SHOTS)
+    with pytest.raises(ImageError, match="history is text"):
+        memory.put(ChatMessage([ImageBlock(image=png("red"))]))
+    assert memory.history == SHOTS
 
 
 def test_a_memory_without_our_llm_counts_with_tiktoken():

@@ -148,7 +148,7 @@ class HistoryMemory(BaseMemory):
         self.put_messages([message])
 
     def put_messages(self, messages: list[ChatMessage]) -> None:
-        added = [self._as_given(message) for message in History.raw(messages, images=[])]
+        added = [self._as_given(message) for message in History.raw(messages)]
         with _changing:
             self.history += added
         if added and added[-1].role in ("assistant", "system") and not added[-1].tool_calls:
