@@ -64,7 +64,7 @@ def test_usage_comes_once_in_a_stream(llm):
 
 def test_a_batch_of_16_decodes_together(llm, monkeypatch):
     decode, widths = Pool.decode, []
-    monkeypatch.setattr(Pool, "decode", lambda pool, steps: widths.append(len(steps)) or decode(pool, steps))
+    monkeypatch.setattr(Pool, "decode", lambda pool, steps, *a: widths.append(len(steps)) or decode(pool, steps, *a))
     answers = llm.batch(QUESTIONS * 4, max_tokens=24)
     assert all(capital in answer.text for capital, answer in zip([*CAPITALS.values()] * 4, answers, strict=True))
     assert max(widths) > 8

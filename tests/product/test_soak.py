@@ -2,18 +2,25 @@ import asyncio
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support.samples import words
+from tests.support.samples import python, words
 from turnchain import Model, TurnchainError
 
+ROOT = Path(__file__).parents[2]
 WORDS = "apple river seven window tiger music paper green cloud horse bread night".split()  # noqa: SIM905
 PROMPTS = [f"Repeat: {word}" for word in WORDS]
 
 
 def test_2000_mixed_requests_from_16_callers(gguf):
+    # In a process of its own, so that the memory measured is this model's alone.
+    print(python("import sys; from tests.product.test_soak import soak; soak(sys.argv[1])", gguf, cwd=ROOT))
+
+
+def soak(gguf):
     model = Model(gguf, n_ctx=256, max_tokens=3, temperature=0, cache_bytes=2**24)
     expected = {prompt: model.generate(prompt) for prompt in PROMPTS}
     assert len({reply.text for reply in expected.values()}) > 6
@@ -47,5 +54,5 @@ def test_2000_mixed_requests_from_16_callers(gguf):
             gc.collect()
             memory.append(psutil.Process().memory_info().rss / 2**20)
     print("resident MiB after each 500 requests:", memory)
-    assert memory[-1] < memory[0] + 30
+    assert memory[-1] < memory[0] + 30, memory
     check(model.generate(PROMPTS[0]), PROMPTS[0])

@@ -98,6 +98,7 @@ class LocalSettings:
     cache_dir: str | os.PathLike[str] | None = None
     cache_dir_bytes: int = _number(8 * GIB, 0, math.inf, whole=True)
     prepare: bool = True
+    speculate: bool = True
 
     def __post_init__(self) -> None:
         _check_numbers(self)

@@ -3,19 +3,23 @@
 import ctypes
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
 from turnchain.engines.local.chunks import LONGEST
+from turnchain.engines.local.guesses import WIDTHS
 from turnchain.engines.local.native import last_error, llama
 from turnchain.engines.local.weights import Weights
 from turnchain.engines.settings import LocalSettings
 from turnchain.errors import EngineError
 
 Bytes = NDArray[np.uint8]
+Logits = Literal["none", "last", "all"]
+Run = tuple[int, int, Sequence[int]]
+"""A sequence, a first position, and tokens."""
 # Some projectors attend across a whole image, which must then fit one batch.
 _IMAGE_BATCH = 2048
 
@@ -47,16 +51,27 @@ def thread_count(settings: LocalSettings) -> int:
 
 
 class Context:
-    def __init__(self, weights: Weights, settings: LocalSettings, cells: int, sequences: int, stop: Interrupt) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        settings: LocalSettings,
+        cells: int,
+        sequences: int,
+        stop: Interrupt,
+        watcher: Any = None,
+    ) -> None:
         adapter = settings.lora_path and weights.adapter(settings.lora_path)
         params = llama.llama_context_default_params()
-        params.n_ctx, params.n_seq_max, params.n_outputs_max = cells, sequences, sequences
+        params.n_ctx, params.n_seq_max = cells, sequences
+        params.n_outputs_max = self.most_outputs = max(sequences, *WIDTHS)
         params.n_batch = params.n_ubatch = _IMAGE_BATCH if settings.mmproj_path else LONGEST
         params.n_threads = params.n_threads_batch = thread_count(settings)
         params.flash_attn_type = -1 if settings.flash_attn is None else int(settings.flash_attn)
         params.rope_freq_base, params.rope_freq_scale = settings.rope_freq_base, settings.rope_freq_scale
         params.kv_unified = params.swa_full = params.no_perf = True
         params.abort_callback, params.abort_callback_data = stop.callback, ctypes.addressof(stop.flag)
+        if watcher:
+            params.cb_eval = watcher
         self.handle = llama.llama_init_from_model(weights.handle, params)
         if not self.handle:
             raise EngineError(f"No room for a cache of {cells:,} tokens ({last_error()}). Lower n_ctx or parallel.")
@@ -69,8 +84,8 @@ class Context:
         self._batch = llama.llama_batch_ext_init(self.handle)
         self._logits = ctypes.c_float * weights.vocabulary_size
 
-    def evaluate(self, runs: Iterable[tuple[int, int, Sequence[int]]], *, logits: bool = True) -> list[int]:
-        """Evaluate (sequence, first position, tokens) runs together. Gives the row of each run's last token."""
+    def evaluate(self, runs: Iterable[Run], logits: Logits = "last") -> list[int]:
+        """Evaluate runs together. Gives the rows of the tokens that have logits."""
         batch, rows, position = self._batch, [], ctypes.c_int32()
         llama.llama_batch_ext_clear(batch)
         for sequence, start, tokens in runs:
@@ -79,8 +94,9 @@ class Context:
                 if row < 0:
                     raise EngineError(f"llama.cpp refused token {token} (code {row}).")
                 llama.llama_batch_ext_set_pos(batch, row, position)
-            llama.llama_batch_ext_set_output_logits(batch, row, logits)
-            rows.append(row)
+                if logits == "all" or (logits == "last" and position.value == start + len(tokens) - 1):
+                    llama.llama_batch_ext_set_output_logits(batch, row, True)
+                    rows.append(row)
         code = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
         if code == 2:
             raise Interrupted

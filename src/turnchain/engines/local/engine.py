@@ -13,6 +13,7 @@ from turnchain.engines.local.cache import Cache, Disk
 from turnchain.engines.local.chunks import Chunk, Picture
 from turnchain.engines.local.constraint import Grammars
 from turnchain.engines.local.context import Interrupt, thread_count
+from turnchain.engines.local.guesses import Guesser
 from turnchain.engines.local.job import Job
 from turnchain.engines.local.native import llama, shared
 from turnchain.engines.local.pool import Pool, Track
@@ -129,6 +130,7 @@ class LocalEngine:
             track=Track(self._split(parts), min(sampling.max_tokens, _EXPECTED_REPLY)),
             sampler=Sampler(sampling, self.vocabulary, ending),
             constraint=self._grammars.constraint(prompt, rendered),
+            guesser=Guesser(p for p in parts if isinstance(p, array)) if self._settings.speculate else None,
             reader=ReplyReader(
                 thinking=self.template.thinking,
                 in_thought=self.template.is_in_thought(rendered),

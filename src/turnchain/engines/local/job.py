@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from turnchain.engines.local.constraint import Constraint
 from turnchain.engines.local.context import Context
+from turnchain.engines.local.guesses import Guesser
 from turnchain.engines.local.pool import Track
 from turnchain.engines.local.sampler import Sampler
 from turnchain.engines.protocol import Listener, Outcome
@@ -18,6 +19,7 @@ class Job:
     track: Track
     sampler: Sampler
     constraint: Constraint | None
+    guesser: Guesser | None
     reader: ReplyReader
     piece: Callable[[int], bytes]
     endings: frozenset[int]
@@ -53,6 +55,8 @@ class Job:
             self.sampler.accept(other)
         self.written += len(forced)
         self.pending = [token, *forced]
+        if self.guesser:
+            self.guesser.add(self.pending)
         if delta := self.reader.feed(self._decoder.decode(b"".join(map(self.piece, self.pending)))):
             self.listener(delta)
         if (
@@ -66,6 +70,10 @@ class Job:
             self.finish("complete")
         elif self.written >= self.max_tokens:
             self.finish("length")
+
+    def guessed_steps(self) -> list[list[int]]:
+        """The pending token with ever more guesses after it."""
+        return self.guesser.steps(self.max_tokens - self.written) if self.guesser and len(self.pending) == 1 else []
 
     def finish(self, state: State) -> None:
         track = self.track

@@ -1,5 +1,6 @@
 """Starts llama.cpp, keeps its log, and loads model files once per process."""
 
+import ctypes
 import logging
 import os
 import threading
@@ -10,12 +11,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import llama_cpp
+from llama_cpp._ctypes_extensions import load_shared_library
 
 from turnchain.errors import ModelLoadError
 
 T = TypeVar("T")
 llama: Any = llama_cpp
 """The bindings. Their annotations describe ctypes objects where plain Python values pass."""
+ggml: Any = load_shared_library("ggml-base", llama.llama_cpp._base_path)
+"""Reads tensors, which the bindings do not."""
+for _name, _result in (("op_desc", ctypes.c_char_p), ("get_data", ctypes.c_void_p), ("nbytes", ctypes.c_size_t)):
+    _function = getattr(ggml, f"ggml_{_name}")
+    _function.argtypes, _function.restype = [ctypes.c_void_p], _result
 
 _log = logging.getLogger("turnchain.llama_cpp")
 _errors: deque[str] = deque(maxlen=3)

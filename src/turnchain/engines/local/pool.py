@@ -7,10 +7,10 @@ sequences are saved, the pool is cleared (or made larger) and they are put back.
 
 from dataclasses import dataclass, field
 
-from turnchain.engines.local import probe
 from turnchain.engines.local.cache import Cache, Saved
 from turnchain.engines.local.chunks import Chunk, Picture, common_length
-from turnchain.engines.local.context import Context, Interrupt, Interrupted
+from turnchain.engines.local.context import Context, Interrupt, Interrupted, Logits
+from turnchain.engines.local.probe import Exactness, Probe
 from turnchain.engines.local.weights import Weights
 from turnchain.engines.settings import LocalSettings
 from turnchain.errors import EngineError
@@ -60,7 +60,7 @@ class Pool:
         self._rewinds = weights.rewinds
         self._window, self._ceiling = window, _WINDOWS_AT_ONCE * window
         self._context: Context | None = None
-        self._exactness: probe.Exactness | None = None
+        self._probe, self._exactness = Probe(weights, settings), Exactness()
         self._tracks: list[Track] = []
         self._used = 0
 
@@ -144,16 +144,16 @@ class Pool:
         self._tracks.append(track)
         self._used += track.cells
 
-    def read_chunk(self, track: Track) -> int:
-        """Evaluate the next chunk of a prompt, by itself. Gives the row of its logits."""
-        chunk, row = track.chunks[track.read], -1
+    def read_chunk(self, track: Track) -> list[int]:
+        """Evaluate the next chunk of a prompt, by itself. After the last one, gives the row of its logits."""
+        chunk, rows = track.chunks[track.read], []
         self._take(chunk.cells - track.cells)
         try:
             if isinstance(chunk.content, Picture):
                 chunk.content.evaluate(self.context, track.id, track.position)
             else:
-                is_last = chunk is track.chunks[-1]
-                (row,) = self.context.evaluate([(track.id, track.position, chunk.content)], logits=is_last)
+                logits: Logits = "last" if chunk is track.chunks[-1] else "none"
+                rows = self.context.evaluate([(track.id, track.position, chunk.content)], logits)
         except Interrupted:
             if self._weights.recurrent:
                 self.forget()
@@ -162,21 +162,30 @@ class Pool:
         track.exact_prompt &= self._is_exact(1)
         if track.read in track.checkpoints:
             self._store(track)
-        return row
+        return rows
 
-    def decode(self, steps: list[tuple[Track, list[int]]]) -> list[int]:
-        """Evaluate the newest tokens of several replies together. Gives the row of each one's logits."""
+    def decode(self, steps: list[tuple[Track, list[int]]], logits: Logits = "last") -> list[int]:
+        """Evaluate the newest tokens of several replies together. Gives the rows of their logits."""
         self._take(sum(len(tokens) for _, tokens in steps))
-        rows = self.context.evaluate([(track.id, track.position, tokens) for track, tokens in steps])
+        rows = self.context.evaluate([(track.id, track.position, tokens) for track, tokens in steps], logits)
         exact = self._is_exact(len(steps))
         for track, tokens in steps:
             track.generated += len(tokens)
             track.exact_reply &= exact
         return rows
 
+    def widest_step(self) -> int:
+        """How many tokens a reply may take in one step, and give back, with no change to its numbers."""
+        return self._probe.widest_step if len(self._tracks) == 1 else 1
+
+    def take_back(self, track: Track, count: int) -> None:
+        """Forget the wrong guesses that end the last step."""
+        track.generated -= count
+        self._used -= count
+        self.context.cut(track.id, track.position)
+
     def _is_exact(self, width: int) -> bool:
-        known = self._exactness or probe.Exactness()
-        return len(self._tracks) == 1 or (known.anywhere if width == 1 else known.together)
+        return len(self._tracks) == 1 or (self._exactness.anywhere if width == 1 else self._exactness.together)
 
     def _take(self, cells: int) -> None:
         if self._used + cells > self.context.cells and not self._compact(cells, 0):
@@ -190,8 +199,11 @@ class Pool:
         self._set_aside_idle()
         needed = sum(track.needs for track in running) + more_cells
         cells, sequences = before = self.context.cells, self.context.sequences
-        if needed > 0.75 * cells:
-            cells = max(min(2 * needed, self._ceiling), needed + self._window // 2, cells)
+        # Sizes are few and fixed, so that a steady load soon stops reallocating.
+        while needed > 0.75 * cells and cells < self._ceiling + self._window:
+            cells = min(2 * cells, self._ceiling + self._window)
+        while needed > cells:
+            cells += self._window
         if more_sequences:
             # A recurrent state is allocated per sequence id; otherwise ids are nearly free.
             sequences = self._settings.parallel + 1 if self._weights.recurrent else self._settings.parallel * 4
@@ -213,9 +225,9 @@ class Pool:
 
     def _open(self, cells: int, sequences: int) -> None:
         self.close()
+        if sequences > 1:
+            self._exactness = self._probe.in_company
         self._context = Context(self._weights, self._settings, cells, sequences, self._stop)
-        if sequences > 1 and self._exactness is None:
-            self._exactness = probe.measure(self._context, self._settings.parallel)
 
     @property
     def _restores_exactly(self) -> bool:
@@ -251,6 +263,15 @@ class Pool:
     def can_keep_two(self) -> bool:
         """Whether the cache can hold the current conversation while another window is read."""
         return bool(self.cache.disk) or all(self.context.state_size(t.id) <= self.cache.capacity for t in self._tracks)
+
+    @property
+    def is_enlarged(self) -> bool:
+        return self._context is not None and self._context.sequences > 1
+
+    def shrink(self) -> None:
+        """Give back the room that a burst of callers needed. Their conversations stay in the cache."""
+        self._set_aside_idle()
+        self.close()
 
     def forget(self) -> None:
         self._tracks, self._used = [], 0

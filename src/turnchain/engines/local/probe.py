@@ -1,13 +1,29 @@
-"""Finds out whether this build's kernels give a sequence the same numbers in company as alone."""
+"""Finds out whether this build's kernels give a token the same numbers in company as alone.
 
+Logits would not tell: activations are rounded to eight bits before each product, which often hides a difference. So
+the trials run in a small context of their own, and compare the raw result of every matrix product and attention.
+"""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
-import numpy as np
+import xxhash
 
-from turnchain.engines.local.context import Context
+from turnchain.engines.local.context import Context, Interrupt, Run
+from turnchain.engines.local.guesses import WIDTHS
+from turnchain.engines.local.native import ggml, llama
+from turnchain.engines.local.weights import Weights
+from turnchain.engines.settings import LocalSettings
+from turnchain.errors import EngineError
 
-_TILE = 64
+_WATCHED = (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT")
+_CELLS = 512
+# Where llama.cpp changes its attention kernel: at this many tokens in a step, and past this many cells.
+_TILE, _DEEP = 64, 256
 
 
 @dataclass(frozen=True)
@@ -18,24 +34,78 @@ class Exactness:
     """Nor on how many sequences share a decoding step."""
 
 
-def measure(context: Context, parallel: int) -> Exactness:
-    """Compares logits bit for bit. `context` must be empty, with more than `parallel` sequences, and is left empty."""
-    if context.weights.on_gpu:
-        # GPU kernels are also chosen by sequence length, which a short trial cannot cover.
-        return Exactness()
-    tokens = [(7919 * index) % context.weights.vocabulary_size for index in range(1, _TILE + 1)]
+class Probe:
+    """Each trial runs when it is first needed. GPU kernels are also chosen by length, which no short trial covers."""
 
-    def step(sequences: range, position: int) -> list[bytes]:
-        rows = context.evaluate((sequence, position, tokens[:1]) for sequence in sequences)
-        return [context.logits(row).tobytes() for row in rows]
+    def __init__(self, weights: Weights, settings: LocalSettings) -> None:
+        self._weights, self._settings = weights, settings
+        self._tokens = [(7919 * index) % weights.vocabulary_size for index in range(1, _TILE + 1)]
+        self._states: list[xxhash.xxh3_64] = []
 
-    first = context.logits(context.evaluate([(0, 0, tokens)])[0]).copy()
-    widths = sorted({2, min(7, parallel), parallel})
-    alone = [step(range(1), _TILE + index)[0] for index in range(len(widths))]
-    anywhere = together = np.array_equal(first, context.logits(context.evaluate([(1, 0, tokens)])[0]))
-    for index, (narrower, width) in enumerate(pairwise([1, *widths])):
-        for sequence in range(narrower + 1, width + 1):
-            context.share(1, sequence)
-        together = together and set(step(range(1, width + 1), _TILE + index)) == {alone[index]}
-    context.clear()
-    return Exactness(anywhere, together)
+    @cached_property
+    def in_company(self) -> Exactness:
+        if self._weights.on_gpu:
+            return Exactness()
+        parallel, tokens = self._settings.parallel, self._tokens
+        with self._context(parallel + 1) as context:
+
+            def step(sequences: Sequence[int], index: int) -> set[bytes]:
+                return set(self._trace(context, [(sequence, _TILE + index, tokens[:1]) for sequence in sequences]))
+
+            widths = [2, min(7, parallel), parallel]
+            first = self._trace(context, [(0, 0, tokens)])
+            alone = [step([0], index) for index in range(len(widths))]
+            anywhere = together = self._trace(context, [(1, 0, tokens)]) == first
+            for index, (narrower, width) in enumerate(pairwise([1, *widths])):
+                for sequence in range(narrower + 1, width + 1):
+                    context.share(1, sequence)
+                together = together and step(range(1, width + 1), index) == alone[index]
+        return Exactness(anywhere, together)
+
+    @cached_property
+    def widest_step(self) -> int:
+        """How many tokens of one sequence get the same numbers in one step as one by one."""
+        if self._weights.on_gpu or self._weights.recurrent:
+            return 1
+        widest, token = 1, self._tokens[:1]
+        # With no memory to spare for the trial, the reply goes on without guesses.
+        with suppress(EngineError), self._context(1) as context:
+            # Untraced, this only claims cells, so the trial is deep at no cost.
+            context.evaluate([(0, 0, token * _DEEP)], "none")
+            singly: list[bytes] = []
+            for width in WIDTHS:
+                singly += (self._trace(context, [(0, _DEEP + at, token)])[0] for at in range(len(singly), width))
+                context.cut(0, _DEEP)
+                # Tokens that all look alike would mean that the trial computed nothing.
+                if self._trace(context, [(0, _DEEP, token * width)]) != singly or len(set(singly)) < width:
+                    break
+                widest = width
+        return widest
+
+    @contextmanager
+    def _context(self, sequences: int) -> Iterator[Context]:
+        watcher, stop = llama.ggml_backend_sched_eval_callback(self._watch), Interrupt()
+        with closing(Context(self._weights, self._settings, _CELLS, sequences, stop, watcher)) as context:
+            yield context
+
+    def _trace(self, context: Context, runs: list[Run]) -> list[bytes]:
+        """For each token, a hash of all that was computed for it."""
+        states = self._states = [xxhash.xxh3_64() for _, _, tokens in runs for _ in tokens]
+        try:
+            context.evaluate(runs, "all" if len(states) <= context.most_outputs else "last")
+        finally:
+            self._states = []
+        return [state.digest() for state in states]
+
+    def _watch(self, tensor: int, is_asking: bool, _: object) -> bool:
+        """llama.cpp asks whether to show a node, shows it once it is computed, and stops if the answer is False."""
+        if not self._states:
+            return is_asking
+        if is_asking:
+            return ggml.ggml_op_desc(tensor) in _WATCHED
+        # Tokens are the outermost dimension. Where they are not, hashes differ, which errs on the safe side.
+        data = memoryview(ctypes.string_at(ggml.ggml_get_data(tensor), ggml.ggml_nbytes(tensor)))
+        size = len(data) // len(self._states)
+        for index, state in enumerate(self._states):
+            state.update(data[index * size : (index + 1) * size])
+        return True

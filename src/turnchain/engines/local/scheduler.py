@@ -19,6 +19,7 @@ Likely = Callable[[], Iterable[list[Chunk]]]
 _log = logging.getLogger("turnchain")
 # A program that asks again at once should not have to wait for idle work to stop.
 _PAUSE_SECONDS = 0.1
+_SHRINK_AFTER_SECONDS = 30.0
 _schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
 # One lock for all engines: they share the cores, so a request to any of them stops the idle work of all.
 _changed = threading.Condition()
@@ -76,8 +77,11 @@ class Scheduler:
             try:
                 if self._waiting or self._running:
                     self._step()
-                elif self._wait_for_pause():
-                    self._use_pause()
+                elif (likely := self._likely) or (self._unsaved and self._pool.cache.disk):
+                    if self._stays_quiet(_PAUSE_SECONDS, likely):
+                        self._use_pause()
+                elif self._stays_quiet(_SHRINK_AFTER_SECONDS if self._pool.is_enlarged else None, likely):
+                    self._pool.shrink()
             except Interrupted:
                 pass
             except Exception as error:
@@ -124,13 +128,14 @@ class Scheduler:
         reader = min(reading, key=lambda job: job.track.unread > LONGEST, default=None)
         if reader and (reader.track.unread <= LONGEST or not writing or self._owed_to_replies <= 0):
             is_long = reader.track.unread > LONGEST
-            row = self._pool.read_chunk(reader.track)
-            if not reader.track.unread:
-                reader.advance(self._pool.context, row)
+            if rows := self._pool.read_chunk(reader.track):
+                reader.advance(self._pool.context, *rows)
             elif is_long:
                 self._owed_to_replies = time.perf_counter() - started
                 self._running.remove(reader)
                 self._running.append(reader)
+        elif len(writing) == 1 and (guessed := self._widest_guess(writing[0])):
+            self._check_guess(writing[0], guessed)
         elif writing:
             self._decode(writing)
             self._owed_to_replies -= time.perf_counter() - started
@@ -166,14 +171,20 @@ class Scheduler:
                 for job, row in zip(jobs, rows, strict=True):
                     job.advance(self._pool.context, row)
 
-    def _wait_for_pause(self) -> bool:
-        """Sleep until there is a request (False), or idle work and a pause to do it in (True)."""
+    def _widest_guess(self, job: Job) -> list[int]:
+        return next((step for step in reversed(job.guessed_steps()) if len(step) <= self._pool.widest_step()), [])
+
+    def _check_guess(self, job: Job, tokens: list[int]) -> None:
+        """Each token is sampled as usual. A guess that proves right has its logits ready."""
+        rows = deque(self._pool.decode([(job.track, tokens)], "all"))
+        while rows and job.track.running and job.pending == [tokens[-len(rows)]]:
+            job.advance(self._pool.context, rows.popleft())
+        self._pool.take_back(job.track, len(rows))
+
+    def _stays_quiet(self, seconds: float | None, likely: Likely | None) -> bool:
+        """Sleep for `seconds` (True), or until there is a request or other idle work than `likely` (False)."""
         with _changed:
-            has_work = self._likely or (self._unsaved and self._pool.cache.disk)
-            if self._waiting or self._closed or _changed.wait(_PAUSE_SECONDS if has_work else None):
-                return False
-            self._idling = not self._wanted()
-            return self._idling
+            return not _changed.wait_for(lambda: self._waiting or self._closed or self._likely is not likely, seconds)
 
     def _wanted(self) -> bool:
         with _changed:
@@ -181,7 +192,9 @@ class Scheduler:
 
     def _use_pause(self) -> None:
         with _changed:
-            likely, self._likely = self._likely, None
+            if self._wanted():
+                return
+            likely, self._likely, self._idling = self._likely, None, True
         for number, chunks in enumerate(likely() if likely else ()):
             if self._wanted() or (number and not self._pool.can_keep_two()):
                 break

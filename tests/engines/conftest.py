@@ -1,0 +1,33 @@
+import hashlib
+
+import pytest
+
+from tests.support import quantized, tiny
+from turnchain import Model
+from turnchain.engines.local.sampler import Sampler
+
+
+@pytest.fixture(params=["starter", "mamba", "lfm2", "gemma3"])
+def make(request, gguf):
+    """Makes models of one architecture. A test may ask for a quantization too, as in "starter Q4_0"."""
+    name, _, kind = request.param.partition(" ")
+    path = gguf if name == "starter" else tiny.model(name)
+    path = quantized.copy_of(path, kind) if kind else path
+    return lambda **settings: Model(path, **{"n_ctx": 1024, "max_tokens": 6, "seed": 1, "prepare": False, **settings})
+
+
+@pytest.fixture
+def ask(monkeypatch):
+    """Gives a reply's receipt and a hash of every logit behind it, which is far stricter than equal text."""
+    choose, seen = Sampler.choose, []
+    monkeypatch.setattr(
+        Sampler, "choose", lambda s, c, row, no: seen.append(c.logits(row).tobytes()) or choose(s, c, row, no)
+    )
+
+    def generate(model, messages, **options):
+        seen.clear()
+        receipt = model.generate(messages, **options).receipt
+        assert receipt.replayable
+        return hashlib.sha256(b"".join(seen)).hexdigest(), receipt.cached_tokens
+
+    return generate

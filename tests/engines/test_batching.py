@@ -1,0 +1,128 @@
+"""Requests that overlap share the engine, and its memory follows them."""
+
+import hashlib
+import time
+
+import pytest
+
+from tests.support import quantized, tiny
+from tests.support.samples import chat, words
+from turnchain import Model
+from turnchain.engines.local.context import Context
+from turnchain.engines.local.pool import Pool
+from turnchain.engines.local.sampler import Sampler
+from turnchain.errors import EngineError
+
+
+@pytest.mark.parametrize("flash_attn", [None, False])
+def test_a_batch_says_replayable_only_where_it_holds(make, ask, flash_attn):
+    model, cold = (
+        make(flash_attn=flash_attn, temperature=1.5, max_tokens=12),
+        make(flash_attn=flash_attn, temperature=1.5, max_tokens=12),
+    )
+    prompts = [chat(n % 3, 40, seed=n % 2) + words(5 + 20 * n, n) for n in range(6)]
+    for reply, prompt in zip(model.batch(prompts), prompts, strict=True):
+        assert not reply.receipt.replayable or reply.text == cold.generate(prompt).text
+    assert ask(model, prompts[5])[0] == ask(cold, prompts[5])[0]
+
+
+@pytest.fixture
+def batch_logits(monkeypatch):
+    """Gives each reply of a batch with a hash of all its logits."""
+    choose, create, states = Sampler.choose, Sampler.__init__, {}
+
+    def record(sampler, context, row, forbidden):
+        states[sampler].update(context.logits(row).tobytes())
+        return choose(sampler, context, row, forbidden)
+
+    monkeypatch.setattr(Sampler, "__init__", lambda s, *a: states.update({s: hashlib.sha256()}) or create(s, *a))
+    monkeypatch.setattr(Sampler, "choose", record)
+
+    def run(model, prompts):
+        states.clear()
+        return list(zip(model.batch(prompts), (state.digest() for state in states.values()), strict=True))
+
+    return run
+
+
+def check_against_lone_replies(batch_logits, make, prompts, **settings):
+    together, alone = (batch_logits(make(parallel=n, temperature=0, **settings), prompts) for n in (5, 1))
+    for (reply, logits), (lone_reply, lone_logits) in zip(together, alone, strict=True):
+        assert lone_reply.receipt.replayable and (logits == lone_logits or not reply.receipt.replayable)
+
+
+@pytest.mark.parametrize("make", ["starter"], indirect=True)
+def test_batched_logits_equal_lone_ones_whenever_the_receipt_says_so(make, batch_logits):
+    # Together these outgrow the first pool, so running sequences are moved; five slots make later ones join midway.
+    prompts = [chat(n % 3, 40, seed=n % 2) + words(5 + 11 * n, n) for n in range(12)]
+    check_against_lone_replies(batch_logits, make, prompts, n_ctx=512, max_tokens=12)
+
+
+@pytest.mark.parametrize(
+    ("make", "flash_attn"), [("starter", False), *((kind, None) for kind in quantized.STARTERS)], indirect=["make"]
+)
+def test_that_holds_for_kernels_whose_differences_show_only_now_and_then(make, batch_logits, flash_attn):
+    prompts = [f"Tell me a long story about {words(3, n)}." for n in range(5)]
+    check_against_lone_replies(batch_logits, make, prompts, max_tokens=40, flash_attn=flash_attn)
+
+
+def test_callers_decode_together_and_a_long_prompt_does_not_hold_up_a_short_one(gguf, monkeypatch):
+    decode, widths = Pool.decode, []
+    monkeypatch.setattr(Pool, "decode", lambda pool, steps, *a: widths.append(len(steps)) or decode(pool, steps, *a))
+    model = Model(gguf, n_ctx=2048, max_tokens=8, temperature=0)
+    long, *short = model.batch([words(1500), "Tell me a story.", "Tell me a poem."])
+    assert 2 in widths
+    assert all(reply.receipt.timings["total_s"] < long.receipt.timings["first_token_s"] for reply in short)
+
+
+def test_a_lone_caller_gets_one_window_of_memory_and_a_shared_opening_is_read_once(gguf):
+    model = Model(gguf, n_ctx=1024, max_tokens=2)
+    model.generate("Hi")
+    context = model.engine()._scheduler._pool.context
+    assert (context.cells, context.sequences) == (1024, 1)
+    replies = model.batch([f"Question {n}?" for n in range(4)], system_prompt=words(200))
+    assert sorted(reply.receipt.cached_tokens > 200 for reply in replies) == [False, True, True, True]
+
+
+def test_a_queued_request_is_cancelled_without_waiting_for_its_turn(gguf):
+    model = Model(gguf, parallel=1, temperature=0, max_tokens=400)
+    running, ahead, queued = (model.stream("Tell me a very long story.") for _ in range(3))
+    next(running), ahead._run.start(), queued.cancel()
+    assert (queued.reply.state, queued.reply.text) == ("cancelled", "") and "total_s" not in running._run._times
+    model.close()
+
+
+def test_when_memory_cannot_grow_requests_take_turns(monkeypatch):
+    create = Context.__init__
+
+    def small_only(context, weights, settings, cells, sequences, *rest):
+        if sequences > 1:
+            raise EngineError("No room.")
+        create(context, weights, settings, cells, sequences, *rest)
+
+    monkeypatch.setattr(Context, "__init__", small_only)
+    replies = Model(tiny.model(), max_tokens=40).batch([words(30, n) for n in range(4)])
+    assert all(reply.receipt.replayable for reply in replies)
+
+
+def test_replies_longer_than_expected_make_the_pool_grow():
+    model = Model(tiny.model(), n_ctx=1024, temperature=0, logit_bias={0: -99, 2: -99})
+    assert [r.receipt.input_tokens + r.receipt.output_tokens for r in model.batch(["a", "b", "c", "d", "e", "f"])] == [
+        1024
+    ] * 6
+
+
+def test_the_pool_stops_growing_under_a_steady_load_and_shrinks_after_it(monkeypatch):
+    create, sizes = Pool._open, []
+    monkeypatch.setattr(Pool, "_open", lambda pool, cells, count: sizes.append(cells) or create(pool, cells, count))
+    model = Model(tiny.model(), n_ctx=256, max_tokens=20, temperature=0, prepare=False)
+    prompts = [words(5 + 7 * (n % 20), n) for n in range(60)]
+    model.batch(prompts)
+    assert set(sizes) <= {256, 512, 1024, 1280} and sizes[-1] == 1280 and len(sizes) <= 5
+
+    monkeypatch.setattr("turnchain.engines.local.scheduler._SHRINK_AFTER_SECONDS", 0.1)
+    before = model.generate(question := chat(2, 30) + "Why?")
+    while model.engine()._scheduler._pool.is_enlarged:
+        time.sleep(0.02)
+    after = model.generate(question)
+    assert sizes[-1] == 256 and after.text == before.text and after.receipt.cached_tokens > 100
