@@ -9,7 +9,7 @@ from llama_index.core.chat_engine import (
     ContextChatEngine,
     SimpleChatEngine,
 )
-from llama_index.core.llms import ChatMessage, ImageBlock
+from llama_index.core.llms import ChatMessage, ImageBlock, TextBlock
 from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.retrievers import BaseRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
@@ -17,9 +17,10 @@ from llama_index.core.tools import FunctionTool
 from llama_index.core.workflow import Context, JsonSerializer
 
 from tests.model.test_local import CALL
+from tests.support import tiny
 from tests.support.samples import SHOTS, City, chat, png, words
 from turnchain import History, Store, assemble, pin
-from turnchain.errors import ConflictError, ContextOverflowError, ImageError, OutputError, SettingError
+from turnchain.errors import ConflictError, ContextOverflowError, CounterError, ImageError, OutputError, SettingError
 from turnchain.llamaindex import FittedChatEngine, HistoryMemory, LlamaCPP
 
 
@@ -213,11 +214,25 @@ def test_a_question_that_an_agent_passes_again_as_input_is_kept(llm):
     assert memory.get(input=words(600)) == memory.get() and memory.get()[-1].content == words(600)
 
 
-def test_a_memory_refuses_an_image_instead_of_dropping_it():
-    memory = HistoryMemory.from_defaults(SHOTS)
-    with pytest.raises(ImageError, match="history is text"):
-        memory.put(ChatMessage([ImageBlock(image=png("red"))]))
-    assert memory.history == SHOTS
+async def test_an_agents_image_reaches_the_model_on_its_own_turn_only(gguf, received):
+    settings = {"mmproj_path": str(tiny.projector())}
+    llm = LlamaCPP(model_path=gguf, context_window=256, max_new_tokens=4, temperature=0, model_kwargs=settings)
+    agent, memory = FunctionAgent(llm=llm), HistoryMemory.from_defaults(chat(20), llm)
+    question = ChatMessage([ImageBlock(image=png("red")), TextBlock(text="What is this?")])
+    await agent.run(question, memory=memory)
+    await agent.run("And why?", memory=memory)
+    assert [prompt.images for prompt in received] == [(png("red"),), ()]
+    assert memory.history[40].content == "What is this?" and len(memory.history[41].receipt.inputs["images"]) == 1
+
+    memory.put(question)
+    assert HistoryMemory.from_dict(memory.to_dict()).get()[-1].blocks == question.blocks
+
+
+def test_an_image_that_cannot_be_seen_or_counted_is_an_error(llm):
+    for counter, error in ((llm, ImageError), (None, CounterError)):
+        (memory := HistoryMemory.from_defaults(SHOTS, counter)).put(ChatMessage([ImageBlock(image=png("red"))]))
+        with pytest.raises(error, match="images"):
+            memory.get()
 
 
 def test_a_memory_without_our_llm_counts_with_tiktoken():

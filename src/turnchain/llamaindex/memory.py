@@ -1,11 +1,12 @@
 """HistoryMemory: a LlamaIndex memory that keeps a whole History and hands out a window of it."""
 
 import asyncio
+import base64
 import threading
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from llama_index.core.base.llms.types import ChatMessage
+from llama_index.core.base.llms.types import ChatMessage, ImageBlock
 from llama_index.core.memory import BaseMemory
 from llama_index.core.utils import get_tokenizer
 from pydantic import BeforeValidator, Field, InstanceOf, PlainSerializer, PrivateAttr
@@ -61,6 +62,7 @@ class HistoryMemory(BaseMemory):
         PlainSerializer(lambda store: store and store.url),
     ] = None
     name: str | None = Field(default=None, description="The conversation's name in `store`.")
+    images: list[str] = Field(default_factory=list, description="The open question's, in base64, until it is answered.")
     _exchange: exchange.Exchange = PrivateAttr(default_factory=exchange.Exchange)
     _saved: int = PrivateAttr(default=0)
 
@@ -102,8 +104,10 @@ class HistoryMemory(BaseMemory):
         """The messages that fit. Engines that retrieve pass `input`, and are left room for their passages."""
         self._listen()
         window = self._window(self.current(), input, initial_token_count)
-        self._exchange.given = window.issue(window.history.to_llamaindex())
-        return list(self._exchange.given)
+        messages = self._exchange.given = window.issue(window.history.to_llamaindex())
+        if window.images:
+            messages[window.history.tip.last_user - 1].blocks[:0] = [ImageBlock(image=data) for data in window.images]
+        return list(messages)
 
     async def aget(self, input: str | None = None, **kwargs: Any) -> list[ChatMessage]:
         self._listen()
@@ -127,7 +131,9 @@ class HistoryMemory(BaseMemory):
             budget = int((budget - max(answer, _SYNTHESIZER_PADDING) - _TEMPLATE_TOKENS) * (1 - self.context_share))
         budget = max(budget - (taken and taken + _MARKUP_TOKENS), 0)
         if is_asked:
-            return trim(history, budget, counter=core, step=self.step)
+            return trim(
+                Window(history, images=tuple(map(base64.b64decode, self.images))), budget, counter=core, step=self.step
+            )
         # The question is not here yet, so the last turn is as droppable as any other.
         asked = history.append("user", question or "")
         try:
@@ -148,11 +154,15 @@ class HistoryMemory(BaseMemory):
         self.put_messages([message])
 
     def put_messages(self, messages: list[ChatMessage]) -> None:
-        added = [self._as_given(message) for message in History.raw(messages)]
+        images: list[bytes] = []
+        added = [self._as_given(message) for message in History.raw(messages, images)]
         with _changing:
             self.history += added
+            if any(message.role == "user" for message in added):
+                self.images = [base64.b64encode(data).decode() for data in images]
         if added and added[-1].role in ("assistant", "system") and not added[-1].tool_calls:
             self._exchange.answers.clear()
+            self.images = []
             if self.store is not None:
                 self._save()
 
@@ -169,7 +179,7 @@ class HistoryMemory(BaseMemory):
         self._saved = len(unsaved)
 
     def set(self, messages: list[ChatMessage]) -> None:
-        history = History.of(messages)
+        history, self.images = History.of(messages), []
         if self.store is None:
             self.history = history
             return
