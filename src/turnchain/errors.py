@@ -49,6 +49,10 @@ class TemplateError(TurnchainError):
     """A chat template is missing, broken, or refuses the conversation."""
 
 
+class TemplateTimeoutError(TemplateError):
+    """A chat template ran past its time limit."""
+
+
 class ImageError(TurnchainError, ValueError):
     """An image cannot be read, or the model cannot see."""
 

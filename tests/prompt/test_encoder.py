@@ -59,9 +59,9 @@ def test_there_is_exactly_one_bos(model):
 def test_the_count_is_what_the_engine_evaluates(model, monkeypatch):
     evaluated, evaluate = [], Context.evaluate
 
-    def record(context, runs, **options):
+    def record(context, runs, *options):
         evaluated.extend(token for _, _, run in runs for token in run)
-        return evaluate(context, runs, **options)
+        return evaluate(context, runs, *options)
 
     monkeypatch.setattr(Context, "evaluate", record)
     messages = ORDINARY + step(1)

@@ -1,3 +1,5 @@
+import os
+from contextlib import suppress
 from typing import Literal
 
 import pytest
@@ -7,6 +9,7 @@ from pydantic import BaseModel
 
 from tests.support import upstream
 from turnchain import History, Message, Model, ToolCall
+from turnchain.errors import TemplateError
 from turnchain.messages.tools import read_tools
 from turnchain.prompt.families import FAMILIES, THINKING
 from turnchain.prompt.reader import ReplyReader
@@ -146,6 +149,48 @@ def test_json_that_names_no_tool_is_text_for_llama_3():
 
 def test_a_prompt_can_open_the_thinking_and_a_later_tag_is_text():
     assert read(["\nhm", "m\n</think>\n\na <think> b"], in_thought=True) == ("a <think> b", "hmm", [])
+
+
+def written_reply(template):
+    """A reply that thinks, from the end of its prompt on, as the template writes it. None if it leaves thinking out."""
+    question = {"role": "user", "content": "QUESTION"}
+    answer = {"role": "assistant", "content": "ANSWER", "reasoning_content": "MUSING", "thinking": "MUSING"}
+    options = {
+        "bos_token": "",
+        "eos_token": "",
+        "strftime_now": str,
+        "enable_thinking": True,
+        "reasoning_effort": "high",
+    }
+    with suppress(TemplateError):
+        prompt, whole = (
+            template._render(messages=messages, add_generation_prompt=len(messages) == 1, **options)
+            for messages in ([question], [question, answer])
+        )
+        if "MUSING" in whole and "ANSWER" in whole:
+            start = whole.index("MUSING")
+            if template.stage(prompt) != "in thought":
+                start = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+            return template.stage(prompt), whole[start : whole.index("ANSWER")] + "ANSWER"
+
+
+def test_every_template_that_writes_thinking_has_it_read_back_apart():
+    results = {}
+    # Qwen3-ASR puts a language's name where thinking would stand.
+    for name in set(upstream.template_names()) - {"Qwen3-ASR"}:
+        if found := written_reply(template := ChatTemplate(upstream.template(name))):
+            results[name] = read(list(found[1]), thinking=template.thinking, in_thought=found[0] == "in thought")
+    assert len(results) > 20
+    assert {name: result for name, result in results.items() if result != ("ANSWER", "MUSING", [])} == {}
+
+
+@pytest.mark.parametrize("name", ["Kimi-K3", "Cohere2MoE", "upstage-Solar-Open-100B", "tencent-Hy3"])
+def test_a_schema_follows_the_frame_that_the_prompt_leaves_open(gguf, name):
+    options = {"thinking": False, "enable_thinking": False, "reasoning": False}
+    with Model(gguf, chat_template=upstream.template(name), temperature=0, max_tokens=60, prepare=False) as model:
+        no_thinking = dict.fromkeys(model.tokenize("think"), -100)
+        reply = model.generate("Flip it.", schema=Switch, template_options=options, logit_bias=no_thinking)
+    assert reply.parsed == Switch.model_validate_json(reply.text)
 
 
 def test_a_malformed_call_stays_as_text():

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from turnchain.prompt.arguments import Gemma, Json, Syntax, Tagged
 
@@ -133,6 +133,11 @@ class Thinking:
     """What the model writes before an answer that is text."""
     frames: tuple[str, ...] = ()
     """Markup around the parts of a reply, which is neither text nor thinking."""
+    sign: str = ""
+    """Text by which to know a template of this kind, where `opens` would not do."""
+
+
+Stage = Literal["may think", "in thought", "past thought", "in answer"]
 
 
 THINK = Thinking("<think>", "</think>")
@@ -153,6 +158,36 @@ THINKING = (
     Thinking("<seed:think>", "</seed:think>"),
     Thinking("<mm:think>", "</mm:think>"),
     Thinking("<|inner_prefix|>", "<|inner_suffix|>"),
+    Thinking("<think:opensource>", "</think:opensource>", sign="'<think{}>'"),
+    Thinking("<ifm|think>", "</ifm|think>"),
+    Thinking("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", frames=("[END FINAL RESPONSE]",)),
+    Thinking(
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        before_answer="<|open|>response<|sep|>",
+        frames=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        sign="open_tag('think')",
+    ),
+    Thinking(
+        "to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        before_answer=" to=user<|message|>",
+        frames=(" to=user<|message|>", "to=user<|message|>"),
+    ),
+    Thinking(
+        "<|content_thinking|>",
+        "<|end_message|><|message_model|>",
+        before_answer="<|content_text|>",
+        frames=("<|content_text|>", "<|end_message|>", "<|message_model|>"),
+    ),
+    Thinking("<|think|>", "<|end|><|begin|>assistant", before_answer="<|content|>", frames=("<|content|>",)),
+    Thinking(
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        before_answer="<|START_TEXT|>",
+        frames=("<|START_TEXT|>", "<|END_TEXT|>"),
+        sign="<|START_TEXT|>",
+    ),
     Thinking(
         "<|START_THINKING|>",
         "<|END_THINKING|>",

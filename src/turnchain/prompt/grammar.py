@@ -1,6 +1,6 @@
 """Grammars that hold a reply to its schema or its tool calls."""
 
-from turnchain.prompt.families import Family, Thinking
+from turnchain.prompt.families import Family, Stage, Thinking
 from turnchain.prompt.lark import Rules, literal
 from turnchain.prompt.request import Prompt
 
@@ -13,18 +13,18 @@ def from_opener(prompt: Prompt, family: Family) -> str:
     return rules.grammar(_calls(rules, prompt, family, family.forms))
 
 
-def whole_reply(prompt: Prompt, family: Family, thinking: Thinking, *, in_thought: bool, may_think: bool) -> str:
+def whole_reply(prompt: Prompt, family: Family, thinking: Thinking, stage: Stage) -> str:
     """For a reply that must be a call, or match a schema or the grammar named `answer`, after any thinking."""
     rules, answers = Rules(), []
     if prompt.tools:
         answers.append(_calls(rules, prompt, family, family.forms[:1]))
     if not prompt.must_call:
         body = "@answer" if prompt.schema is None else rules.json(prompt.schema)
-        answers.append(f"{literal(thinking.before_answer)} {body}")
+        answers.append(body if stage == "in answer" else f"{literal(thinking.before_answer)} {body}")
     start = f"({' | '.join(answers)})"
-    if in_thought or may_think:
+    if stage in ("in thought", "may think"):
         thought = f"{rules.until(thinking.closes)} {_SPACE}?"
-        start = f"{thought} {start}" if in_thought else f"({literal(thinking.opens)} {thought})? {start}"
+        start = f"{thought} {start}" if stage == "in thought" else f"({literal(thinking.opens)} {thought})? {start}"
     return rules.grammar(start)
 
 

@@ -13,7 +13,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from turnchain.errors import LimitError, TemplateError
+from turnchain.errors import LimitError, TemplateError, TemplateTimeoutError
 
 MAX_PROMPT_CHARACTERS = 4 * 2**20
 MAX_SECONDS = 3.0
@@ -28,7 +28,7 @@ def check_length(length: int) -> None:
 
 def _checked(value: Any) -> Any:
     if time.thread_time() > _render.deadline:
-        raise TemplateError(f"it ran for more than {MAX_SECONDS:g} seconds")
+        raise TemplateTimeoutError(f"The chat template ran for more than {MAX_SECONDS:g} seconds.")
     if isinstance(value, str | list | tuple):
         check_length(len(value))
     return value
@@ -134,7 +134,7 @@ def compile_template(source: str) -> Callable[..., str]:
         _render.deadline = time.thread_time() + MAX_SECONDS
         try:
             return template.render(variables)
-        except LimitError:
+        except (LimitError, TemplateTimeoutError):
             raise
         except Exception as error:
             raise TemplateError(f"The chat template failed: {error}") from error

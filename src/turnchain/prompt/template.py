@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from turnchain.errors import TemplateError
+from turnchain.errors import TemplateError, TemplateTimeoutError
 from turnchain.messages.history import History
 from turnchain.messages.message import Message, ToolCall
-from turnchain.prompt.families import FAMILIES, HERMES, THINK, THINKING, Family, Thinking
+from turnchain.prompt.families import FAMILIES, HERMES, THINK, THINKING, Family, Stage, Thinking
 from turnchain.prompt.reader import ReplyReader
 from turnchain.prompt.request import Prompt
 from turnchain.prompt.reshape import Abilities, reshape
@@ -32,8 +32,8 @@ class ChatTemplate:
         self.source = source
         self._render = compile_template(source)
         self._constants: dict[str, Any] = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
-        self.thinking: Thinking = next((kind for kind in THINKING if kind.opens in source), THINK)
-        self.thinks = self.thinking.opens in source or self.thinking.closes in source
+        self.thinking: Thinking = next((kind for kind in THINKING if (kind.sign or kind.opens) in source), THINK)
+        self.thinks = self.thinking is not THINK or THINK.opens in source or self.thinking.closes in source
 
     def render(self, prompt: Prompt, escape: Callable[[str], str] = str, can: Abilities | None = None) -> str:
         check_length(prompt.messages.tip.weight // 4)
@@ -46,9 +46,14 @@ class ChatTemplate:
         variables |= {**self._constants, "strftime_now": day.strftime, **prompt.options, "messages": messages}
         return self._render(**variables)
 
-    def is_in_thought(self, rendered: str) -> bool:
-        """Whether the prompt itself opened the reply's thinking."""
-        return rendered[-64:].rstrip().endswith(self.thinking.opens)
+    def stage(self, rendered: str) -> Stage:
+        """How far the prompt itself has taken the reply."""
+        thinking, ending = self.thinking, rendered[-128:].rstrip()
+        if ending.endswith(thinking.opens):
+            return "in thought"
+        if thinking.before_answer and ending.endswith(thinking.before_answer):
+            return "in answer"
+        return "may think" if self.thinks and not ending.endswith(thinking.closes) else "past thought"
 
     @cached_property
     def markers(self) -> frozenset[str]:
@@ -112,9 +117,9 @@ class ChatTemplate:
         prompt = self._probe(shape)
         try:
             text = self.render(prompt, can=can)
-        except TemplateError as error:
-            if "ran for more than" in str(error):
-                raise
+        except TemplateTimeoutError:
+            raise
+        except TemplateError:
             return False
         calls = sum(len(message.tool_calls) for message in prompt.messages)
         # A template that wants typed content prints a plain list as Python would, and the other way round.

@@ -40,11 +40,7 @@ class Grammars:
         if prompt.tools and prompt.parallel_tool_calls is None:
             prompt = replace(prompt, parallel_tool_calls=template.abilities.tools)
         if prompt.must_call or prompt.schema is not None or prompt.grammar is not None:
-            has_thought = rendered[-64:].rstrip().endswith(template.thinking.closes)
-            in_thought, may_think = template.is_in_thought(rendered), template.thinks and not has_thought
-            text = grammar.whole_reply(
-                prompt, template.family, template.thinking, in_thought=in_thought, may_think=may_think
-            )
+            text = grammar.whole_reply(prompt, template.family, template.thinking, template.stage(rendered))
             return Constraint(self, self._compiled(text, prompt.grammar).deep_copy(), active=True)
         if prompt.tools:
             return Constraint(

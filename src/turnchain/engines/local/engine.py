@@ -133,7 +133,7 @@ class LocalEngine:
             guesser=Guesser(p for p in parts if isinstance(p, array)) if self._settings.speculate else None,
             reader=ReplyReader(
                 thinking=self.template.thinking,
-                in_thought=self.template.is_in_thought(rendered),
+                in_thought=self.template.stage(rendered) == "in thought",
                 family=self.template.family,
                 tools=prompt.callable_tools,
                 stop=sampling.stop,
