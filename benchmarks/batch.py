@@ -43,7 +43,8 @@ def run(report):
         report.run("the same, `parallel=1`", ours, {"parallel": 1}),
     )
     assert together.texts == alone.texts or not together.notes["replayable"].startswith(str(len(alone.texts)))
-    report.run("the same, `flash_attn=False`", ours, {"flash_attn": False})
+    report.run("the same, `parallel=1, speculate=False`", ours, {"parallel": 1, "speculate": False})
+    report.run("`batch` with `flash_attn=False`", ours, {"flash_attn": False})
     report.ratio("Batch against one at a time", alone.median, together.median, 2.5)
     report.ratio(
         "Batch against llama-server", report.run("llama-server, 16 slots", server).median, together.median, 1.5

@@ -10,6 +10,7 @@ from benchmarks.material import ENDLESS, REPLY, THREADS, conversation, gguf, que
 
 WINDOW, TURNS, EARLIER = 4096, 40, 45
 BUDGET = WINDOW - REPLY
+REUSE = ("-np", 1, "--cache-reuse", 64)
 
 
 def run_turns(ask, turns, pause=0):
@@ -30,15 +31,14 @@ def ours(seconds, receipts):
     return result
 
 
-def langchain(pause=0, on_server=False):
+def langchain(pause=0, on_server=False, speculate=True):
     from turnchain import History
     from turnchain.langchain import Assemble, ChatLlamaCpp, Trim, key
 
     with peers.server("-c", WINDOW) if on_server else nullcontext() as server:
         source = {"base_url": server.url} if server else {"model_path": gguf(), "n_threads": THREADS}
-        llm = ChatLlamaCpp(
-            **source, n_ctx=WINDOW, max_tokens=REPLY, temperature=0, model_kwargs={"logit_bias": ENDLESS}
-        )
+        settings = {"logit_bias": ENDLESS} | ({} if server else {"speculate": speculate})
+        llm = ChatLlamaCpp(**source, n_ctx=WINDOW, max_tokens=REPLY, temperature=0, model_kwargs=settings)
         chain, history = Assemble(key("history"), key("question")) | Trim(llm) | llm, conversation(EARLIER)
         llm.invoke("Hi", max_tokens=1)
 
@@ -89,30 +89,21 @@ def run(report):
     report.section("The long chat, per turn")
     chain = report.run("turnchain, `Assemble \\| Trim \\| ChatLlamaCpp`", langchain)
     engine = report.run("turnchain, `SimpleChatEngine` and `HistoryMemory`", llamaindex)
-    shifting = min(
-        (
-            report.run(
-                f"llama-server `--cache-reuse 64 -fa {fa}`, sliding window",
-                server,
-                TURNS,
-                "-np",
-                1,
-                "--cache-reuse",
-                64,
-                "-fa",
-                fa,
-            )
-            for fa in ("on", "off")
-        ),
-        key=lambda result: result.mean,
-    )
+    report.run("turnchain, LangChain, `speculate=False`", langchain, 0, False, False)
+
+    def reusing(label, *arguments):
+        return report.run(f"llama-server `--cache-reuse 64` {label}", server, TURNS, *REUSE, *arguments).mean
+
+    shifting = min(reusing("`-fa on`", "-fa", "on"), reusing("`-fa off`", "-fa", "off"))
+    guessing = reusing("`-fa off`, n-gram guesses", "-fa", "off", *peers.GUESSING)
     paused = report.run("turnchain, LangChain, 10 s pauses", langchain, 10)
     remote = report.run("turnchain, LangChain, on a default llama-server", langchain, 0, True)
     plain = report.run("default llama-server, sliding window", server, report.options.server_turns)
     theirs = report.run("`trim_messages` and langchain-community", community, report.options.community_turns)
     report.ratio("Long chat, LangChain, against langchain-community", theirs.mean, chain.mean, 10)
     report.ratio("Long chat, LlamaIndex, against langchain-community", theirs.mean, engine.mean, 10)
-    report.ratio("Long chat against llama-server --cache-reuse", shifting.mean, chain.mean, 1)
-    report.ratio("Long chat with pauses against llama-server --cache-reuse", shifting.mean, paused.mean, 2)
+    report.ratio("Long chat against llama-server --cache-reuse", shifting, chain.mean, 1)
+    report.ratio("Long chat against that server with n-gram guesses", guessing, chain.mean, 1)
+    report.ratio("Long chat with pauses against llama-server --cache-reuse", shifting, paused.mean, 2)
     report.ratio("Worst first token with pauses against a cold read", *paused.first_tokens, 5)
     report.ratio("Long chat on llama-server against a sliding window there", plain.mean, remote.mean, 6)

@@ -34,7 +34,8 @@ def bare():
 
 
 def ours(interface):
-    settings = {"n_threads": THREADS, "logit_bias": ENDLESS, "prepare": False}
+    # This measures overhead, which guesses would hide: a long greedy reply mostly repeats itself.
+    settings = {"n_threads": THREADS, "logit_bias": ENDLESS, "prepare": False, "speculate": False}
     if interface == "LangChain":
         from turnchain.langchain import ChatLlamaCpp
 
