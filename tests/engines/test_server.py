@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import signal
+import socket
 import threading
 import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -263,3 +265,15 @@ def test_streamed_native_calls_and_thinking_are_put_together(fake):
     fake.routes["/v1/chat/completions"] = events(thought, *parts, text("", "tool_calls"), "[DONE]")
     reply = Model(base_url=fake.url).generate("Hi")
     assert (reply.thinking, [call.arguments for call in reply.tool_calls]) == ("Hmm.", [{"a": 1}, {}])
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "all_proxy"])
+def test_a_prompt_never_goes_to_the_environments_proxy(server, monkeypatch, variable):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv(variable, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        assert Model(base_url=server.url, timeout=5).count("A secret.") > 0
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()

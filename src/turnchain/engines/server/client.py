@@ -39,8 +39,8 @@ class Client:
             headers={"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else None,
             timeout=None,
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
-            # Prompts go to the named server, never to a proxy that the environment happens to name.
-            mounts={"all://": None} if settings.base_url.startswith("http://") else None,
+            # Unencrypted prompts go to the named server, never to a proxy that the environment happens to name.
+            trust_env=settings.base_url.startswith("https://"),
         )
         self.loop = asyncio.new_event_loop()
         self._lock, self._closed = threading.Lock(), False
