@@ -2,18 +2,19 @@
 # # RAG in a LlamaIndex chat engine
 #
 # FittedChatEngine shares one exact budget between history, passages and reply, and calls the model once a turn. Any
-# retriever works; this index needs no embedding model.
+# retriever works; this one offers every node, and so needs no embedding model.
 
 # %%
-from llama_index.core import Document, SimpleKeywordTableIndex
+from llama_index.core import SummaryIndex
+from llama_index.core.schema import TextNode
 
 from turnchain.cli.starter import starter_model
 from turnchain.llamaindex import FittedChatEngine, LlamaCPP
 
 llm = LlamaCPP(model_path=starter_model(), context_window=1024, max_new_tokens=24, temperature=0)
 facts = ["The ferry to Skerry leaves at noon.", "The lighthouse was built in 1871.", "The bakery closes on Mondays."]
-index = SimpleKeywordTableIndex.from_documents([Document(text=fact) for fact in facts], llm=llm)
-engine = FittedChatEngine.from_defaults(retriever=index.as_retriever(retriever_mode="simple"), llm=llm)
+index = SummaryIndex([TextNode(text=fact) for fact in facts])
+engine = FittedChatEngine.from_defaults(retriever=index.as_retriever(), llm=llm)
 
 # %%
 response = engine.chat("When was the lighthouse built?")
