@@ -56,6 +56,8 @@ def test_chat_resumes_and_its_file_verifies_and_replays(gguf, tmp_path):
     assert last["receipt"]["messages_sha256"] == History.load(path)[:5].sha256
     assert run("verify", path, "--json")["histories"] == 3
     assert run("replay", path, "-m", gguf, "--json")["replayed"] == [2, 4, 6]
+    (inputs := tmp_path / "inputs.json").write_text('{"profile": "terse"}')
+    assert "system_prompt, prefix and suffix" in run("replay", path, "-m", gguf, "--inputs", inputs, code=2)
     path.write_text(path.read_text().replace("Two?", "Too?"))
     for check in (["verify", path], ["replay", path, "-m", gguf]):
         assert "edited" in run(*check, code=1)

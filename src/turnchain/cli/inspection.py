@@ -163,7 +163,10 @@ def replay(
     if not isinstance(given, dict):
         raise SettingError("--inputs must hold a JSON object.")
     if "profile" in given:
-        given["profile"] = Profile(**given["profile"])
+        try:
+            given["profile"] = Profile(**given["profile"])
+        except TypeError:
+            raise SettingError("The profile in --inputs is an object of system_prompt, prefix and suffix.") from None
     receipts = {index: m.receipt for index, m in enumerate(history) if m.receipt and message in (None, index)}
     if not receipts:
         raise SettingError("There is no reply with a receipt to replay. History.save keeps receipts; to_json does not.")
