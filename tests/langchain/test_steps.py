@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableBranch, RunnableLambda
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 
 from tests.support import tiny
-from tests.support.samples import ADD, SHOTS, City, chat, png, words
+from tests.support.samples import ADD, SHOTS, City, chat, png, step, words
 from turnchain import History, Reply, Store, assemble, pin
 from turnchain.errors import ConflictError, MessageError, PartialReplyError, SettingError
 from turnchain.langchain import Append, Assemble, ChatLlamaCpp, Generate, Load, Passages, Save, Trim, key
@@ -125,9 +125,9 @@ def test_trim_reads_tools_and_reply_room_through_wrappers(llm):
 
 
 def test_overflow_is_langchains_error_and_triggers_fallbacks(llm):
-    for step in (llm, Trim(llm)):
+    for runnable in (llm, Trim(llm)):
         with pytest.raises(ContextOverflowError):
-            step.invoke(words(900))
+            runnable.invoke(words(900))
         assert step.with_fallbacks([RunnableLambda(lambda _: "fell back")]).invoke(words(900)) == "fell back"
 
 
@@ -188,3 +188,12 @@ def test_a_turn_that_lands_meanwhile_is_a_conflict(llm, tmp_path):
     with pytest.raises(ConflictError):
         (Load(store) | PROMPT | Generate(llm) | meanwhile | Save(store)).invoke({"question": "Why?"}, THREAD)
     assert len(store.load("t")) == 2
+
+
+@pytest.mark.parametrize("already_stored", [False, True])
+def test_a_stored_chain_keeps_tool_results_once(llm, tmp_path, already_stored):
+    store, (call, result) = Store(tmp_path / "chats.db"), step(1)
+    store.save("t", ["Add them.", call, result if already_stored else None])
+    chain = Load(store) | Assemble(key("history"), key("result", optional=True)) | Generate(llm) | Save(store)
+    reply = chain.invoke({"result": None if already_stored else result}, THREAD)
+    assert store.load("t") == History(["Add them.", call, result, reply.message])

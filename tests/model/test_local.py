@@ -201,3 +201,16 @@ def test_exit_with_a_stream_open_or_a_window_being_prepared_is_clean(gguf):
         print("done")
     """
     assert python(code, gguf, "stream") == python(code, gguf, "prepare") == "done\n"
+
+
+def test_a_turn_holds_the_tool_results_that_it_answers(model):
+    call, *results = step(1, calls=2)
+    history = History(["Add them.", call])
+    reply = model.generate(results, history=history, max_tokens=4)
+    assert reply.history == history + reply.turn == history + results + reply.message
+
+
+@pytest.mark.parametrize("asked", [["Why?"], ["Add them.", *step(1, calls=2)]], ids=["question", "results"])
+def test_appending_a_reply_never_repeats_what_it_answered(model, asked):
+    reply = model.generate(history := SHOTS + asked, max_tokens=4)
+    assert history.append(reply, allow_partial=True) == reply.history

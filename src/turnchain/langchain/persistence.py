@@ -58,7 +58,7 @@ class Save(_OnStore):
         # The chain may have put a system prompt and examples around what it loaded, so hashes cannot be compared.
         if stored and not any(m == stored[-1] and m.receipt == stored[-1].receipt for m in reversed(reply.history)):
             raise ConflictError(f"{name!r} has a turn that this reply did not see. Ask again.", reply.history)
-        self._store.save(name, stored + reply.turn)
+        self._store.save(name, stored.append(reply, allow_partial=True))
         return item
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:

@@ -39,7 +39,7 @@ class History(Sequence[Message], Drawable):
         return value if isinstance(value, History) else cls.at(read(value, images))
 
     def append(self, role: Any, content: str | None = None, *, allow_partial: bool = False, **fields: Any) -> "History":
-        """A longer history. Takes a role and its text, a message, or a `Reply` (whose whole turn is added)."""
+        """A longer history. Takes a role and its text, a message, or a `Reply` (whose turn is completed)."""
         if isinstance(role, str):
             if content is None and not fields:
                 raise MessageError('append takes a role and its text, as in append("user", "Hello").')
@@ -51,6 +51,9 @@ class History(Sequence[Message], Drawable):
             raise MessageError("append takes either a role and its text, or one message or reply, not both.")
         else:
             added = read(getattr(role, "turn", role))
+            if hasattr(role, "turn") and self.tip.since(max(len(self) - added.length + 1, 0)) == added.parent.since(0):
+                # What the reply answered is here already.
+                added = EMPTY.then(added.message)
             if added.length and added.message.partial and not allow_partial:
                 raise PartialReplyError(
                     "This reply was cut off. Raise max_tokens, or keep it as it is with allow_partial=True."

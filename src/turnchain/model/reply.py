@@ -1,6 +1,7 @@
 """What a model gives back."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from turnchain.messages.history import History
@@ -18,13 +19,14 @@ class Reply:
     """With a schema: the Pydantic object, or the JSON value."""
     receipt: Receipt = field(repr=False)
     turn: History = field(repr=False)
-    """The question and the answer. After a tool result, the answer alone."""
+    """What was answered (the question, or the latest tool results), and the answer."""
     history: History = field(repr=False)
     """The request's messages, never trimmed, and the answer."""
 
     @classmethod
     def of(cls, request: History, answer: Message, thinking: str, parsed: Any) -> "Reply":
         assert answer.receipt
+        results = list(takewhile(lambda message: message.role == "tool", reversed(request)))
         return cls(
             text=answer.content,
             thinking=thinking,
@@ -32,7 +34,7 @@ class Reply:
             state=answer.receipt.state,
             parsed=parsed,
             receipt=answer.receipt,
-            turn=History([request[-1] if request[-1].role == "user" else None, answer]),
+            turn=History([request[-1] if request[-1].role == "user" else results[::-1], answer]),
             history=request + answer,
         )
 
