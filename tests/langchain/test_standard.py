@@ -4,11 +4,11 @@ import pytest
 from langchain_tests.integration_tests import ChatModelIntegrationTests
 from langchain_tests.unit_tests import ChatModelUnitTests
 
+from tests.support.samples import BRIEF
 from turnchain.cli.starter import starter_model
 from turnchain.langchain import ChatLlamaCpp
 
-SAMPLING = {"n_ctx": 512, "temperature": 0}
-loops = pytest.mark.xfail(reason="Sampled greedily, a 135M model repeats itself inside a string until the window ends.")
+SAMPLING = {"n_ctx": 512, "temperature": 0, "model_kwargs": BRIEF}
 
 
 class Settings:
@@ -28,15 +28,7 @@ class TestInProcess(Settings, ChatModelIntegrationTests):
     def test_agent_loop(self, model):
         super().test_agent_loop(model)
 
-    @loops
-    def test_json_mode(self, model):
-        super().test_json_mode(model)
-
-    @loops
-    def test_structured_output_optional_param(self, model):
-        super().test_structured_output_optional_param(model)
-
-    @loops
+    @pytest.mark.xfail(reason="A 135M model copies Japanese into an argument only now and then.")
     def test_unicode_tool_call_integration(self, model):
         super().test_unicode_tool_call_integration(model)
 

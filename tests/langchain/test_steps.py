@@ -128,7 +128,7 @@ def test_overflow_is_langchains_error_and_triggers_fallbacks(llm):
     for runnable in (llm, Trim(llm)):
         with pytest.raises(ContextOverflowError):
             runnable.invoke(words(900))
-        assert step.with_fallbacks([RunnableLambda(lambda _: "fell back")]).invoke(words(900)) == "fell back"
+        assert runnable.with_fallbacks([RunnableLambda(lambda _: "fell back")]).invoke(words(900)) == "fell back"
 
 
 def test_a_list_changed_after_trimming_is_sent_as_it_is(llm, received):
