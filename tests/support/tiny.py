@@ -1,7 +1,10 @@
 """Tiny GGUFs with random weights, which put any vocabulary or architecture through the real engine."""
 
 import hashlib
+from copy import copy
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -62,17 +65,24 @@ def _add_tensors(writer, random, shapes):
         writer.add_tensor(name if name.endswith((".bias", "ssm_a", "ssm_d")) else f"{name}.weight", values)
 
 
+@cache
+def _tokenizer_fields(path):
+    # The reader slices its file for each token, which is several times slower on a memory map.
+    with patch("numpy.memmap", lambda path, mode: np.fromfile(path, np.uint8)):
+        fields = gguf.GGUFReader(path).fields
+    return {name: (field.contents(), field.types) for name, field in fields.items() if name.startswith("tokenizer.")}
+
+
 def model(architecture="llama", vocabulary=None, *, added=(), **sampling):
     """`vocabulary` names one of llama.cpp's (by default it is the starter's); `added` become user-defined tokens."""
 
     def fill(writer, random):
-        reader = gguf.GGUFReader(upstream.vocabulary(vocabulary) if vocabulary else starter_model())
-        fields = {name: field for name, field in reader.fields.items() if name.startswith("tokenizer.")}
-        values = {name: field.contents() for name, field in fields.items()}
+        fields = _tokenizer_fields(upstream.vocabulary(vocabulary) if vocabulary else starter_model())
+        values = {name: copy(value) for name, (value, _) in fields.items()}
         values["tokenizer.ggml.tokens"] += added
         values["tokenizer.ggml.token_type"] += [int(gguf.TokenType.USER_DEFINED)] * len(added)
-        for name, field in fields.items():
-            writer.add_key_value(name, values[name], *field.types)
+        for name, (_, types) in fields.items():
+            writer.add_key_value(name, values[name], *types)
         layers = _LAYERS[architecture]
         writer.add_context_length(2048)
         writer.add_embedding_length(WIDTH)

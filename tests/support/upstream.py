@@ -55,6 +55,8 @@ def build_server():
     off = ["LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_OPENSSL", "LLAMA_USE_PREBUILT_UI", "BUILD_SHARED_LIBS"]
     with tempfile.TemporaryDirectory(dir=CACHE) as build:
         configure = ["-S", source(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", *(f"-D{name}=OFF" for name in off)]
+        # Libraries then compile side by side, and no core waits for one's last file.
+        configure.append("-DCMAKE_OPTIMIZE_DEPENDENCIES=ON")
         subprocess.run(["cmake", *configure], check=True, stdout=subprocess.DEVNULL)
         subprocess.run(["cmake", "--build", build, "--target", "llama-server", "-j", str(os.cpu_count())], check=True)
         Path(build, "bin", "llama-server").rename(_SERVER)
