@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from benchmarks import peers
 from benchmarks.harness import Result, duration, timed
-from benchmarks.material import ENDLESS, REPLY, THREADS, conversation, gguf, question
+from benchmarks.material import CHAT, REPLY, THREADS, conversation, gguf, question
 
 WINDOW, TURNS, EARLIER = 4096, 40, 45
 BUDGET = WINDOW - REPLY
@@ -21,11 +21,14 @@ def run_turns(ask, turns, pause=0):
     return seconds
 
 
-def ours(seconds, receipts):
+def ours(seconds, history):
+    replies = [message for message in history if message.receipt]
+    receipts = [reply.receipt for reply in replies]
     fill = [receipt.input_tokens / BUDGET for receipt in receipts]
     cold, *later = (receipt.timings["first_token_s"] for receipt in receipts)
     notes = {"window": f"{statistics.fmean(fill):.0%} on average, least {min(fill):.0%}"}
     notes |= {"cuts": len({receipt.dropped for receipt in receipts}) - 1}
+    notes |= {"distinct replies": len({reply.content for reply in replies})}
     result = Result(seconds, notes | {"first token": f"{duration(cold)} cold, worst later {duration(max(later))}"})
     result.first_tokens = cold, max(later)
     return result
@@ -37,8 +40,8 @@ def langchain(pause=0, on_server=False, speculate=True):
 
     with peers.server("-c", WINDOW) if on_server else nullcontext() as server:
         source = {"base_url": server.url} if server else {"model_path": gguf(), "n_threads": THREADS}
-        settings = {"logit_bias": ENDLESS} | ({} if server else {"speculate": speculate})
-        llm = ChatLlamaCpp(**source, n_ctx=WINDOW, max_tokens=REPLY, temperature=0, model_kwargs=settings)
+        settings = CHAT | ({} if server else {"speculate": speculate})
+        llm = ChatLlamaCpp(**source, n_ctx=WINDOW, max_tokens=REPLY, model_kwargs=settings)
         chain, history = Assemble(key("history"), key("question")) | Trim(llm) | llm, conversation(EARLIER)
         llm.invoke("Hi", max_tokens=1)
 
@@ -47,7 +50,7 @@ def langchain(pause=0, on_server=False, speculate=True):
             history += History([text, chain.invoke({"history": history, "question": text})])
 
         seconds = run_turns(ask, TURNS, pause)
-    return ours(seconds, [message.receipt for message in history if message.receipt])
+    return ours(seconds, history)
 
 
 def llamaindex():
@@ -55,12 +58,12 @@ def llamaindex():
 
     from turnchain.llamaindex import HistoryMemory, LlamaCPP
 
-    settings = {"n_threads": THREADS, "logit_bias": ENDLESS}
-    llm = LlamaCPP(model_path=gguf(), context_window=WINDOW, max_new_tokens=REPLY, temperature=0, model_kwargs=settings)
+    settings = CHAT | {"n_threads": THREADS}
+    llm = LlamaCPP(model_path=gguf(), context_window=WINDOW, max_new_tokens=REPLY, model_kwargs=settings)
     memory = HistoryMemory.from_defaults(conversation(EARLIER), llm)
     llm.complete("Hi", max_tokens=1)
     seconds = run_turns(SimpleChatEngine.from_defaults(llm=llm, memory=memory).chat, TURNS)
-    return ours(seconds, [message.receipt for message in memory.history if message.receipt])
+    return ours(seconds, memory.history)
 
 
 def sliding(answer, turns):
@@ -77,12 +80,12 @@ def sliding(answer, turns):
 
 def community(turns):
     llm = peers.community(WINDOW, max_tokens=REPLY)
-    return sliding(lambda messages: llm.invoke(messages, logit_bias=ENDLESS).text, turns)
+    return sliding(lambda messages: llm.invoke(messages, **CHAT).text, turns)
 
 
 def server(turns, *arguments):
     with peers.server_chat("-c", WINDOW, *arguments) as ask:
-        return sliding(lambda messages: ask(peers.as_openai(messages), REPLY), turns)
+        return sliding(lambda messages: ask(peers.as_openai(messages), REPLY, **CHAT), turns)
 
 
 def run(report):

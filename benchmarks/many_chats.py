@@ -2,7 +2,7 @@
 
 from benchmarks import peers
 from benchmarks.harness import Result, timed
-from benchmarks.material import ENDLESS, REPLY, THREADS, conversation, gguf, question
+from benchmarks.material import CHAT, REPLY, THREADS, conversation, gguf, question
 
 CHATS, WINDOW = 8, 2048
 
@@ -22,19 +22,19 @@ def rounds(answer, untimed, measured):
 def ours():
     from turnchain.langchain import ChatLlamaCpp
 
-    llm = ChatLlamaCpp(model_path=gguf(), n_ctx=WINDOW, n_threads=THREADS, max_tokens=REPLY, temperature=0)
-    return rounds(lambda messages: llm.invoke(messages, logit_bias=ENDLESS).text, 1, 2)
+    llm = ChatLlamaCpp(model_path=gguf(), n_ctx=WINDOW, n_threads=THREADS, max_tokens=REPLY)
+    return rounds(lambda messages: llm.invoke(messages, **CHAT).text, 1, 2)
 
 
 def community():
     llm = peers.community(WINDOW, max_tokens=REPLY)
     # It keeps nothing between conversations, so a first round would warm nothing.
-    return rounds(lambda messages: llm.invoke(messages, logit_bias=ENDLESS).text, 0, 1)
+    return rounds(lambda messages: llm.invoke(messages, **CHAT).text, 0, 1)
 
 
 def server(*arguments):
     with peers.server_chat("-c", CHATS * WINDOW, "-np", CHATS, *arguments) as ask:
-        return rounds(lambda messages: ask(peers.as_openai(messages), REPLY), 1, 2)
+        return rounds(lambda messages: ask(peers.as_openai(messages), REPLY, **CHAT), 1, 2)
 
 
 def run(report):

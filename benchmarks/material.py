@@ -13,6 +13,8 @@ THREADS = psutil.cpu_count(logical=False)
 REPLY = 32
 # Bans the starter's ending tokens, so that every reply has its full length.
 ENDLESS = {0: -100, 2: -100}
+# Chats are sampled. Greedy, the starter gives one reply over and over, which would flatter whoever guesses ahead.
+CHAT = {"temperature": 0.8, "logit_bias": ENDLESS}
 
 
 @cache
