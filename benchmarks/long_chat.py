@@ -26,7 +26,7 @@ def ours(seconds, history):
     receipts = [reply.receipt for reply in replies]
     fill = [receipt.input_tokens / BUDGET for receipt in receipts]
     cold, *later = (receipt.timings["first_token_s"] for receipt in receipts)
-    notes = {"window": f"{statistics.fmean(fill):.0%} on average, least {min(fill):.0%}"}
+    notes = {"window": f"{statistics.fmean(fill):.0%} on average, least {min(fill):.1%}"}
     notes |= {"cuts": len({receipt.dropped for receipt in receipts}) - 1}
     notes |= {"distinct replies": len({reply.content for reply in replies})}
     result = Result(seconds, notes | {"first token": f"{duration(cold)} cold, worst later {duration(max(later))}"})
@@ -34,14 +34,13 @@ def ours(seconds, history):
     return result
 
 
-def langchain(pause=0, on_server=False, speculate=True):
+def langchain(pause=0, on_server=False):
     from turnchain import History
     from turnchain.langchain import Assemble, ChatLlamaCpp, Trim, key
 
     with peers.server("-c", WINDOW) if on_server else nullcontext() as server:
         source = {"base_url": server.url} if server else {"model_path": gguf(), "n_threads": THREADS}
-        settings = CHAT | ({} if server else {"speculate": speculate})
-        llm = ChatLlamaCpp(**source, n_ctx=WINDOW, max_tokens=REPLY, model_kwargs=settings)
+        llm = ChatLlamaCpp(**source, n_ctx=WINDOW, max_tokens=REPLY, model_kwargs=CHAT)
         chain, history = Assemble(key("history"), key("question")) | Trim(llm) | llm, conversation(EARLIER)
         llm.invoke("Hi", max_tokens=1)
 
@@ -92,13 +91,11 @@ def run(report):
     report.section("The long chat, per turn")
     chain = report.run("turnchain, `Assemble \\| Trim \\| ChatLlamaCpp`", langchain)
     engine = report.run("turnchain, `SimpleChatEngine` and `HistoryMemory`", llamaindex)
-    report.run("turnchain, LangChain, `speculate=False`", langchain, 0, False, False)
 
     def reusing(label, *arguments):
         return report.run(f"llama-server `--cache-reuse 64` {label}", server, TURNS, *REUSE, *arguments).mean
 
     shifting = min(reusing("`-fa on`", "-fa", "on"), reusing("`-fa off`", "-fa", "off"))
-    guessing = reusing("`-fa off`, n-gram guesses", "-fa", "off", *peers.GUESSING)
     paused = report.run("turnchain, LangChain, 10 s pauses", langchain, 10)
     remote = report.run("turnchain, LangChain, on a default llama-server", langchain, 0, True)
     plain = report.run("default llama-server, sliding window", server, report.options.server_turns)
@@ -106,7 +103,6 @@ def run(report):
     report.ratio("Long chat, LangChain, against langchain-community", theirs.mean, chain.mean, 10)
     report.ratio("Long chat, LlamaIndex, against langchain-community", theirs.mean, engine.mean, 10)
     report.ratio("Long chat against llama-server --cache-reuse", shifting, chain.mean, 1)
-    report.ratio("Long chat against that server with n-gram guesses", guessing, chain.mean, 1)
     report.ratio("Long chat with pauses against llama-server --cache-reuse", shifting, paused.mean, 2)
     report.ratio("Worst first token with pauses against a cold read", *paused.first_tokens, 5)
     report.ratio("Long chat on llama-server against a sliding window there", plain.mean, remote.mean, 6)

@@ -32,8 +32,8 @@ def community():
     return rounds(lambda messages: llm.invoke(messages, **CHAT).text, 0, 1)
 
 
-def server(*arguments):
-    with peers.server_chat("-c", CHATS * WINDOW, "-np", CHATS, *arguments) as ask:
+def server():
+    with peers.server_chat("-c", CHATS * WINDOW, "-np", CHATS) as ask:
         return rounds(lambda messages: ask(peers.as_openai(messages), REPLY, **CHAT), 1, 2)
 
 
@@ -44,5 +44,3 @@ def run(report):
         "Eight chats against langchain-community", report.run("langchain-community", community).median, mine.median, 4
     )
     report.ratio("Eight chats against llama-server", report.run("llama-server, 8 slots", server).median, mine.median, 1)
-    guessing = report.run("the same, n-gram guesses", server, *peers.GUESSING)
-    report.ratio("Eight chats against that server with n-gram guesses", guessing.median, mine.median, 1)

@@ -13,8 +13,8 @@ THREADS = psutil.cpu_count(logical=False)
 REPLY = 32
 # Bans the starter's ending tokens, so that every reply has its full length.
 ENDLESS = {0: -100, 2: -100}
-# Chats are sampled. Greedy, the starter gives one reply over and over, which would flatter whoever guesses ahead.
-CHAT = {"temperature": 0.8, "logit_bias": ENDLESS}
+# Sampled more tightly, the starter falls into giving one reply on every turn, which flatters whoever guesses ahead.
+CHAT = {"temperature": 1.5, "top_k": 40, "top_p": 1, "min_p": 0, "logit_bias": ENDLESS}
 
 
 @cache

@@ -43,10 +43,6 @@ def sliding_window(budget):
     return lambda messages: trim_messages(messages, max_tokens=budget, token_counter=counter, start_on="human")
 
 
-# The server's own guessing ahead. Its default lengths, and longer guesses, were slower on these chats.
-GUESSING = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 8)
-
-
 def server(*arguments):
     return llama_server("-m", gguf(), "-t", THREADS, *arguments)
 
