@@ -44,6 +44,11 @@ def _with_memory(contender, arguments):
     return result
 
 
+def _in_own_process(contender, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_memory, contender, arguments).result()
+
+
 def duration(seconds):
     for scale, unit in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")):
         if seconds >= scale or unit == "µs":
@@ -62,9 +67,17 @@ class Report:
         )
 
     def run(self, label, contender, *arguments):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            result = pool.submit(_with_memory, contender, arguments).result()
-        return self.show(label, result)
+        return self.show(label, _in_own_process(contender, *arguments))
+
+    def run_in_turns(self, rounds, contenders):
+        """For close races, where a drift in the machine's speed would otherwise fall on one contender."""
+        totals = {label: Result([]) for label in contenders}
+        for _ in range(rounds):
+            for label, total in totals.items():
+                result = _in_own_process(contenders[label])
+                total.seconds += result.seconds
+                total.megabytes = max(total.megabytes, result.megabytes)
+        return [self.show(label, total) for label, total in totals.items()]
 
     def show(self, label, result):
         spread = f"{duration(result.median)} ({duration(min(result.seconds))} to {duration(max(result.seconds))})"

@@ -1,16 +1,17 @@
 """One stream of 1,000 tokens, against a loop that only decodes and takes the argmax."""
 
 from collections import deque
+from functools import partial
 
 from benchmarks.harness import Result, timed
 from benchmarks.material import ENDLESS, THREADS, gguf
 
-TOKENS, RUNS, PROMPT = 1000, 3, "Tell me a story."
+TOKENS, ROUNDS, PROMPT = 1000, 7, "Tell me a story."
 
 
 def runs(generate):
     generate(2)
-    return Result([timed(generate, TOKENS) for _ in range(RUNS)])
+    return Result([timed(generate, TOKENS)])
 
 
 def bare():
@@ -49,7 +50,8 @@ def ours(interface):
 
 def run(report):
     report.section("One stream of 1,000 tokens")
-    loop = report.run("a bare decode loop", bare)
-    for interface in ("LangChain", "LlamaIndex"):
-        mine = report.run(f"turnchain, {interface}", ours, interface)
+    interfaces = ("LangChain", "LlamaIndex")
+    streams = {f"turnchain, {interface}": partial(ours, interface) for interface in interfaces}
+    loop, *results = report.run_in_turns(ROUNDS, {"a bare decode loop": bare} | streams)
+    for interface, mine in zip(interfaces, results, strict=True):
         report.ratio(f"Stream through {interface} against a bare loop", loop.median, mine.median, 0.95)

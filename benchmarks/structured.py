@@ -9,6 +9,7 @@ from benchmarks import peers
 from benchmarks.harness import Result, repeat
 from benchmarks.material import THREADS, gguf
 
+ROUNDS = 5
 NAMES = ["Ana Lima", "Ben Okafor", "Chen Wei", "Dara Singh", "Eva Novak", "Finn Berg", "Gita Rao", "Hugo Marin"]
 CITIES = ["Lisbon", "Lagos", "Taipei", "Delhi", "Prague", "Oslo", "Pune", "Lyon"]
 
@@ -50,6 +51,7 @@ def server():
 
 def run(report):
     report.section("A five-field JSON object")
-    mine = report.run("turnchain, LangChain", ours)
-    for name, peer in (("langchain-community", community), ("llama-server", server)):
-        report.ratio(f"JSON object against {name}", report.run(name, peer).median, mine.median, 2)
+    others = {"langchain-community": community, "llama-server": server}
+    mine, *results = report.run_in_turns(ROUNDS, {"turnchain, LangChain": ours} | others)
+    for name, theirs in zip(others, results, strict=True):
+        report.ratio(f"JSON object against {name}", theirs.median, mine.median, 2)
