@@ -214,3 +214,16 @@ def test_a_turn_holds_the_tool_results_that_it_answers(model):
 def test_appending_a_reply_never_repeats_what_it_answered(model, asked):
     reply = model.generate(history := SHOTS + asked, max_tokens=4)
     assert history.append(reply, allow_partial=True) == reply.history
+
+
+def test_the_first_token_is_not_held_and_held_ones_arrive_as_the_same_chunks(model, monkeypatch):
+    def chunks(seconds):
+        monkeypatch.setattr("turnchain.engines.local.job._HAND_OVER_SECONDS", seconds)
+        return [str(chunk) for chunk in model.stream("Tell me a very long story.")]
+
+    assert chunks(0) == chunks(3600)
+    stream = model.stream("Tell me a very long story.", max_tokens=400)
+    first = next(stream)
+    stream.cancel()
+    assert first + "".join(stream) == stream.reply.text
+    assert stream.reply.state == "cancelled"

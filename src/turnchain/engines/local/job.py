@@ -1,6 +1,7 @@
 """One request in the engine: turns logits into tokens, and tokens into a reply."""
 
 import codecs
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,6 +13,10 @@ from turnchain.engines.local.sampler import Sampler
 from turnchain.engines.protocol import Listener, Outcome
 from turnchain.messages.receipt import State
 from turnchain.prompt.reader import ReplyReader
+from turnchain.prompt.request import Delta
+
+# A caller that wakes takes a core from llama.cpp, whose other threads then wait. So fast tokens arrive a few at a time.
+_HAND_OVER_SECONDS = 0.03
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,6 +37,8 @@ class Job:
     pending: list[int] = field(default_factory=list)
     """Tokens that are part of the reply and not yet evaluated."""
     cancelled: bool = False
+    _held: list[Delta] = field(default_factory=list)
+    _next_hand_over: float = 0.0
     _decoder: codecs.IncrementalDecoder = field(
         default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
     )
@@ -58,7 +65,9 @@ class Job:
         if self.guesser:
             self.guesser.add(self.pending)
         if delta := self.reader.feed(self._decoder.decode(b"".join(map(self.piece, self.pending)))):
-            self.listener(delta)
+            self._held.append(delta)
+        if self._held and time.monotonic() >= self._next_hand_over:
+            self._hand_over()
         if (
             self.constraint
             and not constraint
@@ -71,6 +80,11 @@ class Job:
         elif self.written >= self.max_tokens:
             self.finish("length")
 
+    def _hand_over(self) -> None:
+        held, self._held, self._next_hand_over = self._held, [], time.monotonic() + _HAND_OVER_SECONDS
+        for delta in held:
+            self.listener(delta)
+
     def guessed_steps(self) -> list[list[int]]:
         """The pending token with ever more guesses after it."""
         return self.guesser.steps(self.max_tokens - self.written) if self.guesser and len(self.pending) == 1 else []
@@ -78,7 +92,8 @@ class Job:
     def finish(self, state: State) -> None:
         track = self.track
         if delta := self.reader.finish(complete=state == "complete"):
-            self.listener(delta)
+            self._held.append(delta)
+        self._hand_over()
         track.running = False
         self.listener(
             Outcome(
@@ -93,4 +108,5 @@ class Job:
 
     def fail(self, error: BaseException) -> None:
         self.track.running = False
+        self._hand_over()
         self.listener(error)
