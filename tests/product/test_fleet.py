@@ -39,8 +39,7 @@ def test_turns_find_their_cache_and_a_dead_replica_loses_nothing(llama_server, g
 
         def everyone_asks(turn):
             # Seven, so that a proxy which merely took turns would change replica each round.
-            # Each opens in its own way: the server gives one slot to conversations that share half their tokens.
-            asked = ({"question": f"{thread}. " + words(20, f"{turn}-{thread}")} for thread in range(7))
+            asked = ({"question": words(20, f"{turn}-{thread}")} for thread in range(7))
             return [chat.invoke(q, {"configurable": {"thread_id": str(n)}}).receipt for n, q in enumerate(asked)]
 
         rounds = [everyone_asks(turn) for turn in range(6)]
