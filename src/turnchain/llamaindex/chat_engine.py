@@ -78,23 +78,23 @@ class FittedChatEngine(BaseChatEngine):
 
     def chat(self, message: str, chat_history: list[ChatMessage] | None = None) -> AgentChatResponse:
         turn = self._begin(message, self.retriever.retrieve(message), chat_history)
-        return turn.response(turn.seen(self.llm.chat(turn.messages)))
+        return turn.response(turn.seen(self.llm.chat(turn.messages, conversation=self.memory.name)))
 
     async def achat(self, message: str, chat_history: list[ChatMessage] | None = None) -> AgentChatResponse:
         turn = await self._abegin(message, chat_history)
-        return turn.response(await turn.aseen(await self.llm.achat(turn.messages)))
+        return turn.response(await turn.aseen(await self.llm.achat(turn.messages, conversation=self.memory.name)))
 
     def stream_chat(self, message: str, chat_history: list[ChatMessage] | None = None) -> StreamingAgentChatResponse:
         turn = self._begin(message, self.retriever.retrieve(message), chat_history)
-        return turn.streaming(chat_stream=(turn.seen(part) for part in self.llm.stream_chat(turn.messages)))
+        parts = self.llm.stream_chat(turn.messages, conversation=self.memory.name)
+        return turn.streaming(chat_stream=(turn.seen(part) for part in parts))
 
     async def astream_chat(
         self, message: str, chat_history: list[ChatMessage] | None = None
     ) -> StreamingAgentChatResponse:
         turn = await self._abegin(message, chat_history)
-        return turn.streaming(
-            achat_stream=(await turn.aseen(p) async for p in await self.llm.astream_chat(turn.messages))
-        )
+        parts = await self.llm.astream_chat(turn.messages, conversation=self.memory.name)
+        return turn.streaming(achat_stream=(await turn.aseen(part) async for part in parts))
 
 
 @dataclass

@@ -14,6 +14,7 @@ from turnchain.messages.message import Message
 
 @dataclass
 class Exchange:
+    name: str | None = None
     given: list[ChatMessage] = field(default_factory=list)
     answers: deque[Message] = field(default_factory=lambda: deque(maxlen=8))
 

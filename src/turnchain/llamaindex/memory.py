@@ -114,6 +114,7 @@ class HistoryMemory(BaseMemory):
         return await asyncio.to_thread(self.get, input, **kwargs)
 
     def _listen(self) -> None:
+        self._exchange.name = self.name
         self._exchange.answers.clear()
         exchange.current.set(self._exchange)
 
