@@ -142,17 +142,19 @@ def test_the_conversation_key_survives_turns_and_cuts_and_tells_conversations_ap
         {}, {"configurable": {"thread_id": "a\r\nX: 森"}}
     )
     model.generate("Other", conversation="a\r\nX: 森")
-    first, later, other, threaded, named = (name for _, name in calls if name)
+    first, later, other, threaded, named = (name for path, name in calls if path == "/v1/chat/completions")
     assert first == later != other and threaded == named and named.isalnum()
 
 
-def test_router_mode(llama_server, gguf, tmp_path):
+def test_router_mode(llama_server, gguf, tmp_path, calls):
     (tmp_path / "small.gguf").symlink_to(gguf)
-    with llama_server("--models-dir", tmp_path, "-c", 1024, "-np", 1) as router:
+    with llama_server("--models-dir", tmp_path, "-c", 2048, "-np", 2) as router:
         with pytest.raises(ServerError, match=r"model=.*small"):
             Model(base_url=router.url).count("Hi")
         model = Model(base_url=router.url, model="small", temperature=0, max_tokens=9)
-        assert "Paris" in model.generate("What is the capital of France?").text and model.context_limit == 1024
+        reply = model.generate("What is the capital of France?", conversation="quiz")
+        assert "Paris" in reply.text and model.context_limit == 1024
+        assert [path for path, _ in calls[-4:]] == ["/slots", "/completion", "/slots", "/v1/chat/completions"]
 
 
 def test_the_key_works_and_is_shown_nowhere(llama_server, gguf, caplog):

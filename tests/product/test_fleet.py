@@ -31,11 +31,13 @@ def nginx(folder, *replicas):
     return servers.serving([binary, "-p", folder, "-e", "stderr", "-c", "nginx.conf"], port)
 
 
-def test_turns_find_their_cache_and_a_dead_replica_loses_nothing(llama_server, gguf, tmp_path):
-    settings = ("-m", gguf, "-c", 8192, "-np", 8, "-t", 1)
+@pytest.mark.parametrize(("system", "slots"), [([], 8), ([("system", words(100))], 8), ([("system", words(100))], 2)])
+def test_turns_find_their_cache_and_a_dead_replica_loses_nothing(llama_server, gguf, tmp_path, system, slots):
+    settings = ("-m", gguf, "-c", 8192, "-np", slots, "-t", 1)
     with llama_server(*settings) as first, llama_server(*settings) as second, nginx(tmp_path, first, second) as proxy:
         store, llm = Store(tmp_path / "chats.db"), ChatLlamaCpp(base_url=proxy.url, max_tokens=4, temperature=0)
-        chat = Load(store) | Assemble(key("history"), key("question")) | Trim(llm) | Generate(llm) | Save(store)
+        assemble = Assemble(*system, key("history"), key("question"))
+        chat = Load(store) | assemble | Trim(llm) | Generate(llm) | Save(store)
 
         def everyone_asks(turn):
             # Seven, so that a proxy which merely took turns would change replica each round.
@@ -44,7 +46,7 @@ def test_turns_find_their_cache_and_a_dead_replica_loses_nothing(llama_server, g
 
         rounds = [everyone_asks(turn) for turn in range(6)]
         first.process.kill()
-        rounds.append(everyone_asks(6))
+        rounds += [everyone_asks(turn) for turn in (6, 7, 8)]
 
     def hits(turn):
         return [
@@ -52,9 +54,11 @@ def test_turns_find_their_cache_and_a_dead_replica_loses_nothing(llama_server, g
         ]
 
     later = [hit for turn in range(1, 6) for hit in hits(turn)]
-    print(f"{sum(later)} of {len(later)} later turns hit their cache; {hits(6).count(False)} conversations moved")
+    print(f"{sum(later)} of {len(later)} later turns hit their cache; {sum(hits(7) + hits(8))} of 14 after the move")
     assert sum(later) >= 0.9 * len(later)
-    assert [conversation.message_count for conversation in store.list()] == [14] * 7 and store.verify() == 98
+    # With too few slots, a conversation that has moved takes the saved state of another, which does the same.
+    assert slots < 7 or all(hits(7) + hits(8))
+    assert [conversation.message_count for conversation in store.list()] == [18] * 7 and store.verify() == 126
 
 
 def test_the_ray_recipe_runs_on_a_local_cluster():

@@ -24,7 +24,9 @@ class Task:
     sampling: Sampling
     """With every default filled in. `max_tokens` is None only if the window is unknown."""
     conversation: str
-    """The same on every turn of one conversation."""
+    """A hexadecimal key that is the same on every turn of one conversation."""
+    named: bool
+    """Whether the caller gave the conversation a name, and so means to go on with it."""
     id_seed: str
     """Differs from turn to turn, so that the ids of tool calls do too."""
     alone: bool = False

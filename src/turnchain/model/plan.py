@@ -228,6 +228,7 @@ class Plan:
             prompt=prompt,
             sampling=self.sampling,
             conversation=digest(["conversation", str(self.conversation or opening)])[:32],
+            named=bool(self.conversation),
             id_seed=source.sha256,
             alone=self.alone,
         )

@@ -66,16 +66,15 @@ class Client:
                 raise ModelClosedError("The model is closed, or was carried across a fork. Make a new one.")
             return asyncio.run_coroutine_threadsafe(work, self.loop)
 
-    def call(self, path: str, body: dict[str, Any] | None = None, conversation: str = "") -> dict[str, Any]:
+    async def fetch(self, path: str, body: dict[str, Any] | None, conversation: str, kind: type[T]) -> T:
         """One JSON exchange. These change nothing on the server, so any broken connection is retried."""
+        async with self._errors(), asyncio.timeout(self._settings.timeout):
+            response = await self._send(path, body, conversation, repeatable=True)
+            return self._parse(await response.aread(), kind)
 
-        async def exchange() -> dict[str, Any]:
-            async with self._errors(), asyncio.timeout(self._settings.timeout):
-                response = await self._send(path, body, conversation, repeatable=True)
-                return self._object(await response.aread())
-
+    def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         try:
-            return self.start(exchange()).result()
+            return self.start(self.fetch(path, body, "", dict)).result()
         except CancelledError:
             raise ModelClosedError("The model was closed during this request.") from None
 
@@ -93,7 +92,7 @@ class Client:
                         return
                     if event.data:
                         deadline.reschedule(self.loop.time() + self._settings.timeout)
-                        yield self._object(event.data)
+                        yield self._parse(event.data, dict)
                 raise ServerUnavailableError("The stream from llama-server ended before the reply did.")
 
             try:
@@ -143,15 +142,15 @@ class Client:
             reason = self._shown(f"{type(error).__name__} {error}")
             raise ServerUnavailableError(f"{where} is not reachable, or broke off ({reason}).") from None
 
-    def _object(self, data: str | bytes) -> dict[str, Any]:
+    def _parse(self, data: str | bytes, kind: type[T]) -> T:
         try:
             value = json.loads(data)
         except (ValueError, RecursionError):
             value = None
-        if not isinstance(value, dict):
-            raise ServerError(f"The answer is not llama-server's JSON: {self._shown(repr(data))}. Check base_url.")
-        if "error" in value:
+        if isinstance(value, dict) and "error" in value:
             raise self._refusal(200, json.dumps(value["error"]))
+        if not isinstance(value, kind):
+            raise ServerError(f"The answer is not llama-server's JSON: {self._shown(repr(data))}. Check base_url.")
         return value
 
     def _refusal(self, status: int, text: str) -> Exception:

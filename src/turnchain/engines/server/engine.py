@@ -12,6 +12,7 @@ from typing import Any
 from turnchain.engines.protocol import Facts, Listener, Task
 from turnchain.engines.server.client import Client, NotFound
 from turnchain.engines.server.escaping import Escaper
+from turnchain.engines.server.slots import Slots
 from turnchain.engines.server.stream import StreamReader
 from turnchain.engines.settings import LLAMA_CPP_SAMPLING, ServerSettings
 from turnchain.errors import ImageError, ModelClosedError, ServerError, TemplateError
@@ -28,10 +29,11 @@ class ServerEngine:
     def __init__(self, settings: ServerSettings) -> None:
         self._client = Client(settings)
         try:
-            self._describe(settings, self._properties(settings))
+            self._describe(settings, properties := self._properties(settings))
         except BaseException:
             self._client.close(wait=True)
             raise
+        self._slots = Slots(self._client, properties)
         self._counters = [self._count_directly, self._count_rendered]
         self._count = lru_cache(64)(self._count_body)
 
@@ -171,7 +173,10 @@ class ServerEngine:
         cancelled = False
 
         async def run() -> None:
-            async with self._client.events(_CHAT, body, task.conversation) as events:
+            async with (
+                self._slots.placement(task, lambda: reader.counts["cached_tokens"]) as placement,
+                self._client.events(_CHAT, body | placement, task.conversation) as events,
+            ):
                 async for event in events:
                     reader.feed(event)
 

@@ -25,13 +25,13 @@ class StreamReader:
         self._calls: dict[int, tuple[str, str]] = {}
         self._sent_calls = 0
         self._state: State | None = None
-        self._counts: dict[str, int | None] = dict.fromkeys(("input_tokens", "cached_tokens", "output_tokens"))
+        self.counts: dict[str, int | None] = dict.fromkeys(("input_tokens", "cached_tokens", "output_tokens"))
 
     def feed(self, event: dict[str, Any]) -> None:
         try:
             usage, timings = event.get("usage") or {}, event.get("timings") or {}
             counts = (usage.get("prompt_tokens"), timings.get("cache_n"), usage.get("completion_tokens"))
-            self._counts |= {name: int(n) for name, n in zip(self._counts, counts, strict=True) if n is not None}
+            self.counts |= {name: int(n) for name, n in zip(self.counts, counts, strict=True) if n is not None}
             for choice in event["choices"]:
                 self._read(choice.get("delta") or {})
                 if reason := choice.get("finish_reason"):
@@ -71,4 +71,4 @@ class StreamReader:
             except MessageError as error:
                 raise ServerError(f"llama-server sent a malformed tool call: {error}") from None
         self._send(self._reader.finish(complete=state == "complete"))
-        self._listener(Outcome(state=state, prompt_sha256=self._prompt_sha256, replayable=False, **self._counts))
+        self._listener(Outcome(state=state, prompt_sha256=self._prompt_sha256, replayable=False, **self.counts))

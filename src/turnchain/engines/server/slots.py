@@ -1,0 +1,152 @@
+"""Keeps conversations that share an opening from overwriting one another on a llama-server.
+
+The server gives a request the slot that matches it best. If half of that slot matches, it neither saves what was there
+nor looks for the request's own saved state.
+"""
+
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import takewhile
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from turnchain.engines.protocol import Task
+from turnchain.engines.server.client import Client
+from turnchain.errors import ServerError, ServerTimeoutError, ServerUnavailableError
+from turnchain.messages.history import History
+from turnchain.prompt.request import Prompt
+
+# /slots shows this setting back to every client. It only steers a context shift, and a request that fits never has one.
+_OWNER = "n_discard"
+# Unlike any chat, so the server saves what the slot held, and looks among its saved states for the request after it.
+_PLACEHOLDER = {"prompt": "~", "n_predict": 0}
+# Room for what a template puts first by itself, such as a default system prompt.
+_TEMPLATE_WEIGHT = 500
+_TRIES = 3
+
+
+class Slot(NamedTuple):
+    id: int
+    task: int
+    """The number of its latest request, or -1."""
+    owner: int
+    tokens: int
+    busy: bool
+
+
+@dataclass(eq=False)
+class Claim:
+    """A request's hold on a slot, which the server may not show yet."""
+
+    owner: int
+    slot: Slot | None = None
+    swapped: bool = False
+
+    @property
+    def fields(self) -> dict[str, int]:
+        return {_OWNER: self.owner} | ({"id_slot": self.slot.id} if self.slot else {})
+
+
+class Slots:
+    """Used on the client's loop only. The server holds the table of owners, so all processes agree on it."""
+
+    def __init__(self, client: Client, properties: dict[str, Any]) -> None:
+        self._client = client
+        self._shown = bool(properties.get("endpoint_slots")) and properties.get("total_slots") != 1
+        self._claims: set[Claim] = set()
+        self._last_seen: set[Slot] = set()
+        self._keeps_idle = False
+        self._vain_swaps = 0
+
+    @asynccontextmanager
+    async def placement(self, task: Task, cached: Callable[[], int | None]) -> AsyncIterator[dict[str, int]]:
+        """The request's fields that mark its slot and, where the server would choose badly, name it."""
+        if not (self._shown and task.named):
+            yield {}
+            return
+        self._claims.add(claim := Claim(int(task.conversation, 16) % (2**31 - 1) + 1))
+        try:
+            await self._place(claim, task)
+            yield claim.fields
+        finally:
+            self._claims.remove(claim)
+        if claim.swapped:
+            # With --cache-ram 0 nothing comes back but a first token, and a swap only loses the opening.
+            self._vain_swaps = 0 if (cached() or 0) > 1 else self._vain_swaps + 1
+
+    async def _place(self, claim: Claim, task: Task) -> None:
+        opening = _opening(task.prompt)
+        if not _is_confusable(task.prompt, opening):
+            return
+        # A first turn has nothing to get back, and would use up the saved state of another conversation.
+        may_be_saved = len(task.prompt.messages) > len(opening) + 1 and self._vain_swaps < _TRIES
+        # Another process may pick the same slot. The next look shows who got it.
+        for _ in range(_TRIES):
+            slot = claim.slot = self._choose(await self._look(task.conversation), claim)
+            if slot is None or slot.owner == claim.owner or (slot.tokens and not may_be_saved):
+                return
+            await self._ask("/completion", _PLACEHOLDER | claim.fields, task.conversation, dict)
+            claim.swapped = slot.tokens > 0
+
+    async def _ask(self, path: str, body: dict[str, Any] | None, conversation: str, kind: type) -> Any:
+        try:
+            return await self._client.fetch(path, body, conversation, kind)
+        except (ServerTimeoutError, ServerUnavailableError):
+            raise
+        except ServerError:
+            # A proxy may let only the chat endpoints through.
+            self._shown = False
+            return kind()
+
+    async def _look(self, conversation: str) -> set[Slot]:
+        try:
+            slots = set(map(_read, await self._ask("/slots", None, conversation, list))) if self._shown else set()
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+            self._shown = False
+            return set()
+        survived = any(slot.tokens and not slot.busy for slot in slots & self._last_seen)
+        if survived and max(slot.task for slot in slots) > max(slot.task for slot in self._last_seen):
+            self._keeps_idle = True
+        self._last_seen = slots
+        return slots
+
+    def _choose(self, slots: set[Slot], claim: Claim) -> Slot | None:
+        owner, others = claim.owner, self._claims - {claim}
+        claimed, coming = {other.slot for other in others}, {other.owner for other in others} - {owner}
+        free = sorted(
+            (s for s in slots - claimed if not s.busy and s.owner not in coming), key=attrgetter("task", "id")
+        )
+        own, unused = [s for s in free if s.owner == owner], [s for s in free if s.task < 0]
+        # With --kv-unified each request moves the idle slots to memory, and naming an emptied one brings nothing back.
+        # Until an idle slot has been seen to outlast a request, only slots that were never used are named.
+        if self._keeps_idle:
+            choices = own[-1:] or unused or [s for s in free if not s.owner] or free[: (len(free) + 1) // 2]
+        elif any(slot.owner == owner for slot in slots):
+            choices = [slot for slot in own if claim.slot and slot.tokens]
+        else:
+            choices = unused
+        # Not simply the oldest, or processes that look at the same moment would all meet there.
+        return choices[owner % len(choices)] if choices else None
+
+
+def _read(entry: dict[str, Any]) -> Slot:
+    return Slot(
+        id=int(entry["id"]),
+        task=int(entry.get("id_task", -1)),
+        owner=int(entry.get("params", {}).get(_OWNER, 0)),
+        tokens=int(entry.get("n_prompt_tokens", 0)),
+        busy=bool(entry["is_processing"]),
+    )
+
+
+def _opening(prompt: Prompt) -> History:
+    """The messages that other conversations are likely to begin with too."""
+    lead = takewhile(lambda message: message.pinned or message.role == "system", prompt.messages[:256])
+    return prompt.messages[: sum(1 for _ in lead)]
+
+
+def _is_confusable(prompt: Prompt, opening: History) -> bool:
+    """The server ignores a match of less than a tenth, so it finds a longer conversation by itself."""
+    return prompt.messages.tip.weight <= 10 * (opening.tip.weight + len(json.dumps(prompt.tools)) + _TEMPLATE_WEIGHT)

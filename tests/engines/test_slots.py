@@ -1,0 +1,119 @@
+"""Conversations that share a system prompt, on one real llama-server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from llama_index.core import SummaryIndex
+from llama_index.core.chat_engine import ContextChatEngine, SimpleChatEngine
+from llama_index.core.schema import TextNode
+
+from tests.support.samples import chat, words
+from turnchain import History, Model, Store
+from turnchain.engines.server.client import Client
+from turnchain.llamaindex import FittedChatEngine, HistoryMemory, LlamaCPP
+
+SYSTEM = History([("system", words(60))])
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The path, body and conversation header of each request."""
+    seen, send = [], Client._send
+    monkeypatch.setattr(Client, "_send", lambda c, *request, **o: seen.append(request) or send(c, *request, **o))
+    return seen
+
+
+class Chats:
+    def __init__(self, url, count, clients=1):
+        self.models = [Model(base_url=url, max_tokens=2, temperature=0) for _ in range(clients)]
+        self.histories = [SYSTEM] * count
+
+    def ask(self, number):
+        """Whether the turn found all of the one before it cached."""
+        history = self.histories[number]
+        model = self.models[(number + len(history) // 2) % len(self.models)]
+        reply = model.generate(history + words(5, f"{number}-{len(history)}"), conversation=str(number))
+        self.histories[number] = reply.history
+        return len(history) > 1 and reply.receipt.cached_tokens >= history[-1].receipt.input_tokens
+
+    def round(self, at_once=1):
+        with ThreadPoolExecutor(at_once) as pool:
+            return list(pool.map(self.ask, range(len(self.histories))))
+
+
+@pytest.mark.parametrize(("count", "clients", "at_once"), [(4, 1, 1), (4, 1, 4), (4, 2, 1), (9, 1, 1), (9, 2, 1)])
+def test_every_later_turn_hits_its_cache(llama_server, gguf, count, clients, at_once):
+    with llama_server("-m", gguf, "-c", 2048, "-np", 4) as server:
+        chats = Chats(server.url, count, clients)
+        chats.round(at_once)
+        assert chats.round(at_once) + chats.round(at_once) == [True] * 2 * count
+
+
+def test_a_stranger_who_takes_a_slot_costs_no_more_than_one_miss(llama_server, gguf):
+    with llama_server("-m", gguf, "-c", 2048, "-np", 4) as server:
+        chats = Chats(server.url, 3)
+        chats.round()
+        chats.models[0].generate(SYSTEM + "A question of no conversation.")
+        assert chats.round().count(False) <= 1 and chats.round() == [True] * 3
+
+
+def test_a_server_that_empties_idle_slots_is_left_to_choose(llama_server, gguf, sent):
+    with llama_server("-m", gguf, "-c", 2048, "-np", 2, "--kv-unified") as server:
+        chats = Chats(server.url, 4)
+        chats.round()
+        sent.clear()
+        chats.round(at_once=2)
+        chats.round()
+    assert [body.get("id_slot") for path, body, _ in sent if path.endswith("completions")] == [None] * 8
+
+
+def test_a_server_that_saves_nothing_keeps_the_shared_opening(llama_server, gguf):
+    with llama_server("-m", gguf, "-c", 1024, "-np", 2, "--cache-ram", 0) as server:
+        chats = Chats(server.url, 4)
+        for _ in range(4):
+            chats.round()
+    assert all(history[-1].receipt.cached_tokens > 60 for history in chats.histories)
+
+
+def test_long_and_unnamed_conversations_cost_no_further_request(server, sent):
+    model = Model(base_url=server.url, max_tokens=1)
+    model.generate(chat(1)[:1])
+    model.generate("-" * 6000, conversation="long")
+    assert [path for path, _, key in sent if key] == ["/v1/chat/completions"] * 2
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "answer"),
+    [("/slots", 403, {}), ("/slots", 200, {}), ("/slots", 200, [7]), ("/slots", 200, [{}]), ("/completion", 404, {})],
+)
+def test_a_proxy_that_hides_or_garbles_the_slots_loses_no_reply(server, monkeypatch, path, status, answer):
+    send, stopped = httpx.AsyncClient.send, []
+
+    async def through_proxy(client, request, **options):
+        if request.url.path == path:
+            stopped.append(request)
+            return httpx.Response(status, json=answer)
+        return await send(client, request, **options)
+
+    monkeypatch.setattr(httpx.AsyncClient, "send", through_proxy)
+    model = Model(base_url=server.url, max_tokens=1)
+    replies = [model.generate(chat(2)[:-1], conversation=f"{path}{status}{answer}{n}") for n in range(4)]
+    assert [reply.receipt.output_tokens for reply in replies] == [1] * 4 and len(stopped) == 1
+
+
+@pytest.mark.parametrize("kind", [SimpleChatEngine, ContextChatEngine, FittedChatEngine])
+def test_a_memorys_name_is_the_conversations(llama_server, gguf, sent, tmp_path, kind):
+    with llama_server("-m", gguf, "-c", 2048, "-np", 1) as server:
+        llm = LlamaCPP(base_url=server.url, max_new_tokens=1)
+        memory = HistoryMemory.from_defaults(llm=llm, store=Store(tmp_path / "chats.db"), name="ada")
+        retriever = SummaryIndex([TextNode(text="Bridges are old.")]).as_retriever()
+        engine = kind.from_defaults(
+            llm=llm, memory=memory, **({} if kind is SimpleChatEngine else {"retriever": retriever})
+        )
+        engine.chat("Hi")
+        engine.chat("Why?")
+        llm.core.generate("Other", conversation="ada")
+        llm.complete("Unrelated")
+    first, second, named, unrelated = (key for _, _, key in sent if key)
+    assert first == second == named != unrelated
