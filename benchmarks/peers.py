@@ -16,6 +16,7 @@ def community(n_ctx, **settings):
     # Its defaults of 8 tokens a batch and a RoPE base of 10,000 would make it slower, and wrong for this model.
     fair = {"n_batch": 512, "rope_freq_base": 0, "repeat_penalty": 1, "temperature": 0, "verbose": False}
     fair |= {"n_threads": THREADS, "model_kwargs": {"n_threads_batch": THREADS}, "streaming": False}
+    fair["n_gpu_layers"] = -1
     return ChatLlamaCpp(model_path=gguf(), n_ctx=n_ctx, **fair | settings)
 
 

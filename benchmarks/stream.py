@@ -19,7 +19,7 @@ def bare():
     import numpy as np
 
     llm = llama_cpp.Llama(
-        gguf(), n_ctx=2048, n_threads=THREADS, n_threads_batch=THREADS, flash_attn=True, verbose=False
+        gguf(), n_ctx=2048, n_threads=THREADS, n_threads_batch=THREADS, n_gpu_layers=-1, flash_attn=True, verbose=False
     )
 
     def generate(count):
