@@ -2,7 +2,9 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_model_call
 from langchain.agents.structured_output import ProviderStrategy
+from langchain_core.caches import InMemoryCache
 from langchain_core.exceptions import OutputParserException
+from langchain_core.runnables import RunnablePassthrough
 from langchain_core.tools import tool
 from pydantic import ValidationError
 
@@ -10,6 +12,7 @@ from tests.model.test_contract import CAPITALS, QUESTIONS
 from tests.model.test_local import CALL
 from tests.support.samples import ADD, City, words
 from turnchain import History
+from turnchain.engines.local.engine import LocalEngine
 from turnchain.engines.local.pool import Pool
 from turnchain.errors import SettingError
 from turnchain.langchain import ChatLlamaCpp, TrimMiddleware
@@ -117,3 +120,25 @@ def test_an_agent_outgrows_its_window_finishes_and_keeps_its_state(llm, received
 async def test_an_agent_gives_a_structured_response(llm):
     agent = create_agent(llm, [], response_format=ProviderStrategy(City), middleware=[TrimMiddleware()])
     assert isinstance((await agent.ainvoke({"messages": ["Describe Paris."]}))["structured_response"], City)
+
+
+async def test_a_thread_id_names_the_conversation_however_the_model_is_called(gguf, monkeypatch):
+    keys, submit = [], LocalEngine.submit
+    monkeypatch.setattr(
+        LocalEngine, "submit", lambda e, task, to: keys.append(task.conversation) or submit(e, task, to)
+    )
+    llm, config = ChatLlamaCpp(model_path=gguf, n_ctx=256, max_tokens=1), {"configurable": {"thread_id": "ada"}}
+    llm.invoke("Other", conversation="ada")
+    for runnable in (llm, llm.with_retry(), llm.bind(seed=1), RunnablePassthrough() | llm):
+        runnable.invoke("Hi", config), runnable.batch(["Hi"], config), list(runnable.stream("Hi", config))
+        await runnable.ainvoke("Hi", config), await runnable.abatch(["Hi"], config)
+        [_ async for _ in runnable.astream("Hi", config)], [_ async for _ in runnable.astream_events("Hi", config)]
+    list(llm.stream_events("Hi", config, version="v3"))
+    assert keys == keys[:1] * 30
+
+
+def test_threads_share_langchains_reply_cache(gguf, received):
+    llm = ChatLlamaCpp(model_path=gguf, n_ctx=256, max_tokens=1, cache=InMemoryCache())
+    for thread in "ab":
+        llm.invoke("Hi", {"configurable": {"thread_id": thread}})
+    assert len(received) == 1

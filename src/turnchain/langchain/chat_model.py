@@ -16,11 +16,12 @@ from turnchain.errors import SettingError, TurnchainError
 from turnchain.langchain import outputs, structured
 from turnchain.langchain.errors import as_langchain_errors
 from turnchain.langchain.settings import ChatSettings
+from turnchain.langchain.threads import ThreadedChatModel, named
 from turnchain.model.model import Model
 from turnchain.model.rebuilt import Rebuilt
 
 
-class ChatLlamaCpp(BaseChatModel, ChatSettings):
+class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
     """A llama.cpp model, in this process (`model_path`) or on a llama-server (`base_url`)."""
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
@@ -97,8 +98,7 @@ class ChatLlamaCpp(BaseChatModel, ChatSettings):
         return options
 
     def _options(self, stop: list[str] | None, kwargs: dict[str, Any]) -> Any:
-        thread = ensure_config().get("configurable", {}).get("thread_id")
-        return {"conversation": thread} | self.request_options(kwargs, stop)
+        return self.request_options(named(kwargs), stop)
 
     def _generate(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
