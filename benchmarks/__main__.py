@@ -3,7 +3,18 @@ from importlib import import_module
 
 from benchmarks.harness import Report
 
-NAMES = ["trimming", "structured", "batch", "resume", "stream", "guesses", "many_chats", "features", "long_chat"]
+NAMES = [
+    "trimming",
+    "structured",
+    "batch",
+    "resume",
+    "stream",
+    "guesses",
+    "many_chats",
+    "shared_prompt",
+    "features",
+    "long_chat",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Time turnchain against its peers, and print Markdown tables.")
