@@ -58,6 +58,14 @@ def test_a_stranger_who_takes_a_slot_costs_no_more_than_one_miss(llama_server, g
         assert chats.round().count(False) <= 1 and chats.round() == [True] * 3
 
 
+def test_two_kinds_of_prompt_under_one_name_keep_a_slot_each(llama_server, gguf):
+    with llama_server("-m", gguf, "-c", 2048, "-np", 4, "--cache-ram", 0) as server:
+        model = Model(base_url=server.url, max_tokens=1)
+        prompts = [History([("system", words(60, kind))]) + "Why?" for kind in "ababab"]
+        receipts = [model.generate(prompt, conversation="ada").receipt for prompt in prompts]
+    assert [receipt.cached_tokens > 60 for receipt in receipts] == [False] * 2 + [True] * 4
+
+
 def test_a_server_that_empties_idle_slots_is_left_to_choose(llama_server, gguf, sent):
     with llama_server("-m", gguf, "-c", 2048, "-np", 2, "--kv-unified") as server:
         chats = Chats(server.url, 4)

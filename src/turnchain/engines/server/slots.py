@@ -58,6 +58,7 @@ class Slots:
         self._claims: set[Claim] = set()
         self._last_seen: set[Slot] = set()
         self._keeps_idle = False
+        """Whether an idle slot has been seen to outlast a request."""
         self._vain_swaps = 0
 
     @asynccontextmanager
@@ -115,17 +116,16 @@ class Slots:
     def _choose(self, slots: set[Slot], claim: Claim) -> Slot | None:
         owner, others = claim.owner, self._claims - {claim}
         claimed, coming = {other.slot for other in others}, {other.owner for other in others} - {owner}
-        free = sorted(
-            (s for s in slots - claimed if not s.busy and s.owner not in coming), key=attrgetter("task", "id")
-        )
-        own, unused = [s for s in free if s.owner == owner], [s for s in free if s.task < 0]
-        # With --kv-unified each request moves the idle slots to memory, and naming an emptied one brings nothing back.
-        # Until an idle slot has been seen to outlast a request, only slots that were never used are named.
-        if self._keeps_idle:
-            choices = own[-1:] or unused or [s for s in free if not s.owner] or free[: (len(free) + 1) // 2]
-        elif any(slot.owner == owner for slot in slots):
-            choices = [slot for slot in own if claim.slot and slot.tokens]
+        idle = (slot for slot in slots - claimed if not slot.busy and slot.owner not in coming)
+        free = sorted(idle, key=attrgetter("task", "id"))
+        unused = [slot for slot in free if slot.task < 0]
+        if any(slot.owner == owner for slot in slots):
+            # The server finds a conversation's own slot, unless that holds only the placeholder.
+            choices = [s for s in free if claim.slot and (s.id, s.owner) == (claim.slot.id, owner) and s.tokens]
+        elif self._keeps_idle:
+            choices = unused or [slot for slot in free if not slot.owner] or free[: (len(free) + 1) // 2]
         else:
+            # It may be a server with --kv-unified. Those empty idle slots at any moment, and leave a named one empty.
             choices = unused
         # Not simply the oldest, or processes that look at the same moment would all meet there.
         return choices[owner % len(choices)] if choices else None
