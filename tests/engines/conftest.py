@@ -5,6 +5,7 @@ import pytest
 from tests.support import quantized, tiny
 from turnchain import Model
 from turnchain.engines.local.sampler import Sampler
+from turnchain.engines.server.client import Client
 
 
 @pytest.fixture(params=["starter", "mamba", "lfm2", "gemma3"])
@@ -31,3 +32,11 @@ def ask(monkeypatch):
         return hashlib.sha256(b"".join(seen)).hexdigest(), receipt.cached_tokens
 
     return generate
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The path, body and conversation header of each request to a server."""
+    seen, send = [], Client._send
+    monkeypatch.setattr(Client, "_send", lambda c, *request, **o: seen.append(request) or send(c, *request, **o))
+    return seen

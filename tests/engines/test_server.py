@@ -32,16 +32,6 @@ KEY = "sk-very-secret"
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """The path and conversation header of each request."""
-    seen, send = [], Client._send
-    monkeypatch.setattr(
-        Client, "_send", lambda c, path, body, name, **o: seen.append((path, name)) or send(c, path, body, name, **o)
-    )
-    return seen
-
-
-@pytest.fixture
 def fake():
     """Answers each path from `routes` with (status, body), and any other with 404."""
     routes, hits = {}, []
@@ -96,7 +86,7 @@ def test_the_window_is_the_slots_and_overflow_is_caught_before_sending(llama_ser
         assert (model.context_limit, model.count(messages) > 900) == (512, True)
         with pytest.raises(ContextOverflowError):
             model.generate(messages)
-        assert "/v1/chat/completions" not in dict(calls)
+        assert "/v1/chat/completions" not in [path for path, _, _ in calls]
         assert model.generate(messages, overflow="trim").receipt.input_tokens <= 508
 
 
@@ -142,7 +132,7 @@ def test_the_conversation_key_survives_turns_and_cuts_and_tells_conversations_ap
         {}, {"configurable": {"thread_id": "a\r\nX: 森"}}
     )
     model.generate("Other", conversation="a\r\nX: 森")
-    first, later, other, threaded, named = (name for path, name in calls if path == "/v1/chat/completions")
+    first, later, other, threaded, named = (name for path, _, name in calls if path == "/v1/chat/completions")
     assert first == later != other and threaded == named and named.isalnum()
 
 
@@ -154,7 +144,7 @@ def test_router_mode(llama_server, gguf, tmp_path, calls):
         model = Model(base_url=router.url, model="small", temperature=0, max_tokens=9)
         reply = model.generate("What is the capital of France?", conversation="quiz")
         assert "Paris" in reply.text and model.context_limit == 1024
-        assert [path for path, _ in calls[-4:]] == ["/slots", "/completion", "/slots", "/v1/chat/completions"]
+        assert [path for path, _, _ in calls[-4:]] == ["/slots", "/completion", "/slots", "/v1/chat/completions"]
 
 
 def test_the_key_works_and_is_shown_nowhere(llama_server, gguf, caplog):

@@ -10,18 +10,9 @@ from llama_index.core.schema import TextNode
 
 from tests.support.samples import chat, words
 from turnchain import History, Model, Store
-from turnchain.engines.server.client import Client
 from turnchain.llamaindex import FittedChatEngine, HistoryMemory, LlamaCPP
 
 SYSTEM = History([("system", words(60))])
-
-
-@pytest.fixture
-def sent(monkeypatch):
-    """The path, body and conversation header of each request."""
-    seen, send = [], Client._send
-    monkeypatch.setattr(Client, "_send", lambda c, *request, **o: seen.append(request) or send(c, *request, **o))
-    return seen
 
 
 class Chats:
@@ -66,14 +57,14 @@ def test_two_kinds_of_prompt_under_one_name_keep_a_slot_each(llama_server, gguf)
     assert [receipt.cached_tokens > 60 for receipt in receipts] == [False] * 2 + [True] * 4
 
 
-def test_a_server_that_empties_idle_slots_is_left_to_choose(llama_server, gguf, sent):
+def test_a_server_that_empties_idle_slots_is_left_to_choose(llama_server, gguf, calls):
     with llama_server("-m", gguf, "-c", 2048, "-np", 2, "--kv-unified") as server:
         chats = Chats(server.url, 4)
         chats.round()
-        sent.clear()
+        calls.clear()
         chats.round(at_once=2)
         chats.round()
-    assert [body.get("id_slot") for path, body, _ in sent if path.endswith("completions")] == [None] * 8
+    assert [body.get("id_slot") for path, body, _ in calls if path.endswith("completions")] == [None] * 8
 
 
 def test_a_server_that_saves_nothing_keeps_the_shared_opening(llama_server, gguf):
@@ -84,11 +75,11 @@ def test_a_server_that_saves_nothing_keeps_the_shared_opening(llama_server, gguf
     assert all(history[-1].receipt.cached_tokens > 60 for history in chats.histories)
 
 
-def test_long_and_unnamed_conversations_cost_no_further_request(server, sent):
+def test_long_and_unnamed_conversations_cost_no_further_request(server, calls):
     model = Model(base_url=server.url, max_tokens=1)
     model.generate(chat(1)[:1])
     model.generate("-" * 6000, conversation="long")
-    assert [path for path, _, key in sent if key] == ["/v1/chat/completions"] * 2
+    assert [path for path, _, key in calls if key] == ["/v1/chat/completions"] * 2
 
 
 @pytest.mark.parametrize(
@@ -111,7 +102,7 @@ def test_a_proxy_that_hides_or_garbles_the_slots_loses_no_reply(server, monkeypa
 
 
 @pytest.mark.parametrize("kind", [SimpleChatEngine, ContextChatEngine, FittedChatEngine])
-def test_a_memorys_name_is_the_conversations(llama_server, gguf, sent, tmp_path, kind):
+def test_a_memorys_name_is_the_conversations(llama_server, gguf, calls, tmp_path, kind):
     with llama_server("-m", gguf, "-c", 2048, "-np", 1) as server:
         llm = LlamaCPP(base_url=server.url, max_new_tokens=1)
         memory = HistoryMemory.from_defaults(llm=llm, store=Store(tmp_path / "chats.db"), name="ada")
@@ -123,5 +114,5 @@ def test_a_memorys_name_is_the_conversations(llama_server, gguf, sent, tmp_path,
         engine.chat("Why?")
         llm.core.generate("Other", conversation="ada")
         llm.complete("Unrelated")
-    first, second, named, unrelated = (key for _, _, key in sent if key)
+    first, second, named, unrelated = (key for _, _, key in calls if key)
     assert first == second == named != unrelated

@@ -28,15 +28,18 @@ class Formatted(list[ChatMessage]):
 def read(messages: Sequence[ChatMessage], options: dict[str, Any]) -> tuple[Window, dict[str, Any]]:
     """The conversation, and `options` with the engine's own system message taken out of it."""
     adjustments = ["shortened_context"] * getattr(messages, "shortened", False)
-    from_engine = isinstance(messages, Formatted) or any(map(_is_issued, messages))
-    if from_engine and (exchange := current.get()):
+    if (exchange := current.get()) and exchange.name and _is_from_engine(messages):
         options = {"conversation": exchange.name, **options}
     opens_with_system = len(messages) > 1 and messages[0].role == "system" and not _is_issued(messages[0])
-    if opens_with_system and (from_engine or messages[1].role == "system"):
+    if opens_with_system and (messages[1].role == "system" or _is_from_engine(messages)):
         options = {**options, "system_prompt": History.of(messages[0]).system}
         messages = messages[1:]
         adjustments += [FOLDED_SYSTEM] * (messages[0].role == "system")
     return Window.of(list(messages)), {**options, "adjustments": adjustments}
+
+
+def _is_from_engine(messages: Sequence[ChatMessage]) -> bool:
+    return isinstance(messages, Formatted) or any(map(_is_issued, messages))
 
 
 def _is_issued(message: ChatMessage) -> bool:

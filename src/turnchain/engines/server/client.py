@@ -67,7 +67,7 @@ class Client:
             return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     async def fetch(self, path: str, body: dict[str, Any] | None, conversation: str, kind: type[T]) -> T:
-        """One JSON exchange. These change nothing on the server, so any broken connection is retried."""
+        """One JSON exchange. These are safe to repeat, so any broken connection is retried."""
         async with self._errors(), asyncio.timeout(self._settings.timeout):
             response = await self._send(path, body, conversation, repeatable=True)
             return self._parse(await response.aread(), kind)
