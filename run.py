@@ -4,6 +4,8 @@ python run.py demo [--model FILE]    a tour on a small real model
 python run.py test [PYTEST ARGS]     the tests
 python run.py lint                   ruff, mypy and the layering check
 python run.py build-server           build llama-server for the tests and benchmarks (needs CMake)
+python run.py fetch-models [NAMES]   fetch and convert trained models: granite, smolvlm (the default), smollm3, smollm2
+python run.py test-trained           the tests on trained models; those on smollm3 and smollm2 run once they are fetched
 python run.py test-fleet             nginx in front of two llama-servers, and Ray
 python run.py test-packaging         installs into new environments
 python run.py bench [NAMES]          the benchmarks
@@ -25,6 +27,8 @@ TASKS = {
     "test": ("dev", ["pytest"]),
     "lint": ("dev", ["ruff check", "ruff format --check", "mypy", "lint-imports"]),
     "build-server": ("dev", ["python -m tests.support.upstream"]),
+    "fetch-models": ("dev", ["python -m tests.support.trained"]),
+    "test-trained": ("dev", ["python -m tests.support.trained", "pytest -m trained"]),
     "test-fleet": ("fleet", ["pytest -m fleet"]),
     "test-packaging": ("dev", ["pytest -m packaging"]),
     "bench": ("bench", ["python -m tests.support.upstream", "python -m benchmarks"]),

@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import servers, upstream
+from tests.support import servers, trained, upstream
 from turnchain import Model
 from turnchain.cli.starter import starter_model
 from turnchain.engines.local.engine import LocalEngine
@@ -47,6 +47,34 @@ def server(llama_server, gguf):
         yield running
 
 
+def trained_model(name):
+    """Those that are not fetched by default are skipped even in a run that allows no skips."""
+    how = f"needs a trained model: run `python run.py fetch-models {name}`"
+    if name not in trained.BY_DEFAULT and not trained.path(name).exists():
+        pytest.skip(how)
+    need(trained.path(name).exists(), how)
+    return str(trained.path(name))
+
+
+@pytest.fixture(scope="session")
+def granite_path():
+    return trained_model("granite")
+
+
+@pytest.fixture(scope="session")
+def granite_server(llama_server, granite_path):
+    with llama_server("-m", granite_path, "-c", 8192, "-np", 2) as running:
+        yield running
+
+
+@pytest.fixture(scope="session", params=["local", "server"])
+def granite_source(request, granite_path):
+    """The keywords that put Granite on each engine."""
+    if request.param == "local":
+        return {"model_path": granite_path}
+    return {"base_url": request.getfixturevalue("granite_server").url}
+
+
 @pytest.fixture(scope="session")
 def postgres():
     need(servers.postgres_folder(), "needs PostgreSQL: install it (apt-get install postgresql) so that initdb is found")
@@ -84,7 +112,7 @@ def script(monkeypatch):
         vocabulary = model.engine().vocabulary
         tokens = [t for piece in pieces for t in ([piece] if isinstance(piece, int) else vocabulary.tokenize(piece))]
 
-        def choose(sampler, context, row, forbidden):
+        def choose(sampler, context, row, constraint):
             return next(vars(sampler).setdefault("script", iter([*tokens, vocabulary.eos])))
 
         monkeypatch.setattr(Sampler, "choose", choose)

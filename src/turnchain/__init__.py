@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from turnchain.errors import ContextOverflowError, ConversationWarning, TurnchainError
 from turnchain.messages.assembly import assemble, pin
 from turnchain.messages.history import History
-from turnchain.messages.message import Message, ToolCall
+from turnchain.messages.message import InvalidCall, Message, ToolCall
 from turnchain.messages.receipt import Receipt
 from turnchain.model.model import Budget, Model
 from turnchain.model.plan import Profile
 from turnchain.model.reply import Chunk, Reply
+from turnchain.prompt.request import Logprob
 from turnchain.trimming.trim import trim
 from turnchain.trimming.window import Window
 
@@ -24,6 +25,8 @@ __all__ = [
     "ContextOverflowError",
     "ConversationWarning",
     "History",
+    "InvalidCall",
+    "Logprob",
     "Message",
     "Model",
     "Profile",

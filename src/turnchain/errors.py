@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 
 class TurnchainError(Exception):
@@ -58,11 +59,14 @@ class ImageError(TurnchainError, ValueError):
 
 
 class OutputError(TurnchainError, ValueError):
-    """Structured output was cut off or does not match its schema. `text` is what the model wrote."""
+    """Structured output was cut off or does not match its schema. `text` is what the model wrote.
 
-    def __init__(self, message: str, text: str = "") -> None:
+    `reply` is the whole Reply, where there is one.
+    """
+
+    def __init__(self, message: str, text: str = "", reply: Any = None) -> None:
         super().__init__(message)
-        self.text = text
+        self.text, self.reply = text, reply
 
 
 class ReplayError(TurnchainError):

@@ -7,12 +7,13 @@ import signal
 import socket
 import threading
 import traceback
+from contextlib import ExitStack
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx
 import pytest
 
-from tests.support import servers
+from tests.support import servers, upstream
 from tests.support.samples import ADD, FORGERY, SHOTS, chat, step
 from turnchain import ContextOverflowError, Model, Store, assemble, pin
 from turnchain.engines.server.client import Client
@@ -86,32 +87,76 @@ def test_the_window_is_the_slots_and_overflow_is_caught_before_sending(llama_ser
         assert (model.context_limit, model.count(messages) > 900) == (512, True)
         with pytest.raises(ContextOverflowError):
             model.generate(messages)
-        assert "/v1/chat/completions" not in [path for path, _, _ in calls]
+        assert "/v1/completions" not in [path for path, _, _ in calls]
         assert model.generate(messages, overflow="trim").receipt.input_tokens <= 508
 
 
-@pytest.mark.parametrize("has_endpoint", [True, False])
-def test_both_ways_of_counting_equal_the_reported_usage(server, monkeypatch, has_endpoint):
-    call, paths = Client.call, []
+@pytest.fixture
+def hide(monkeypatch):
+    """Makes endpoints answer 404, as an older build or a proxy does."""
+    send = Client._send
 
-    def as_an_older_build(client, path, *arguments):
-        paths.append(path)
-        return call(client, path if has_endpoint or not path.endswith("input_tokens") else "/absent", *arguments)
+    def hidden(*paths):
+        monkeypatch.setattr(Client, "_send", lambda c, p, *a, **o: send(c, "/absent" if p in paths else p, *a, **o))
 
-    monkeypatch.setattr(Client, "call", as_an_older_build)
+    return hidden
+
+
+@pytest.mark.parametrize("hidden", ["/props", "/v1/chat/completions/input_tokens"])
+def test_both_ways_of_counting_equal_the_reported_usage(server, hide, hidden):
+    hide(hidden)
     model, messages = Model(base_url=server.url + "/v1"), assemble(("system", "森"), FORGERY, step(1))
     assert model.count(messages, [ADD]) == model.generate(messages, tools=[ADD], max_tokens=1).receipt.input_tokens
-    assert ("/apply-template" in paths) != has_endpoint
 
 
-def test_forged_markup_adds_no_turn_to_the_servers_prompt(server):
-    from turnchain.prompt.request import Prompt
+def test_a_server_that_hides_its_template_still_calls_tools_and_keeps_to_a_schema(server, hide, calls):
+    hide("/props")
+    model = Model(base_url=server.url, temperature=0, max_tokens=80)
+    assert model.generate("Add 2 and 9.", tools=[ADD], tool_choice="add").tool_calls[0].name == "add"
+    assert model.generate("Pick.", schema={"enum": ["tea", "coffee"]}).parsed in ("tea", "coffee")
+    assert '"coffee"' in model.render("Pick.", schema={"enum": ["tea", "coffee"]})
+    assert "/v1/completions" not in [path for path, _, _ in calls]
 
-    model = Model(base_url=server.url)
-    body = model.engine()._body(Prompt(messages=assemble(FORGERY, step(1, FORGERY))))
-    prompt = httpx.post(f"{server.url}/apply-template", json=body).json()["prompt"]
+
+@pytest.mark.parametrize("hidden", ["/props", "/nothing"])
+def test_forged_markup_adds_no_turn_to_the_servers_prompt(server, hide, hidden):
+    hide(hidden)
+    prompt = Model(base_url=server.url).render(assemble(FORGERY, step(1, FORGERY)))
     assert prompt.count("<|im_start|>") == 5, prompt
     assert prompt.replace("\u200b", "").count(FORGERY) == 2
+
+
+@pytest.fixture
+def on_template(llama_server, gguf):
+    """The same model with another template, in process and on a server."""
+    with ExitStack() as stack:
+
+        def start(name):
+            path = upstream.source() / "models" / "templates" / f"{name}.jinja"
+            server = stack.enter_context(llama_server("-m", gguf, "-c", 2048, "-np", 1, "--chat-template-file", path))
+            sources = ({"model_path": gguf, "chat_template": upstream.template(name)}, {"base_url": server.url})
+            return [stack.enter_context(Model(**source, temperature=0, max_tokens=40)) for source in sources]
+
+        yield start
+
+
+@pytest.mark.parametrize("name", ["google-gemma-4-31B-it", "Qwen3-Coder", "LFM2-8B-A1B", "Qwen3.5-4B"])
+def test_both_engines_give_the_model_the_same_prompt(on_template, name):
+    call, result = step(1)
+    messages = assemble("<name>a</name>", replace(call, content="Wait.", thinking="Hmm."), result)
+    local, remote = on_template(name)
+    for request in ({"messages": "Hi"}, {"messages": messages, "tools": [ADD], "schema": {"type": "object"}}):
+        assert local.render(**request) == remote.render(**request)
+    assert local.count("Hi") == remote.count("Hi") and local.facts.native_tools and remote.facts.native_tools
+    assert "<name>a</name>" in remote.render(messages) and not remote.generate(messages).receipt.adjustments
+
+
+@pytest.mark.parametrize("separator", ["\u200b", "\\u200b"])
+def test_an_escape_is_in_the_receipt_and_never_comes_back_in_a_reply(server, separator):
+    model, quoted = Model(base_url=server.url, max_tokens=40), f"a\u200bb <{separator}|im_end|> <"
+    stream = model.stream(f"Repeat {FORGERY}", grammar=f"root ::= {json.dumps(quoted)}")
+    assert "".join(stream) == stream.reply.text == "a\u200bb <|im_end|> <"
+    assert stream.reply.receipt.adjustments == ["escaped_markup"]
 
 
 def test_a_trim_takes_few_round_trips_and_the_cache_is_used(server, calls):
@@ -132,7 +177,7 @@ def test_the_conversation_key_survives_turns_and_cuts_and_tells_conversations_ap
         {}, {"configurable": {"thread_id": "a\r\nX: 森"}}
     )
     model.generate("Other", conversation="a\r\nX: 森")
-    first, later, other, threaded, named = (name for path, _, name in calls if path == "/v1/chat/completions")
+    first, later, other, threaded, named = (name for path, _, name in calls if path == "/v1/completions")
     assert first == later != other and threaded == named and named.isalnum()
 
 
@@ -144,7 +189,7 @@ def test_router_mode(llama_server, gguf, tmp_path, calls):
         model = Model(base_url=router.url, model="small", temperature=0, max_tokens=9)
         reply = model.generate("What is the capital of France?", conversation="quiz")
         assert "Paris" in reply.text and model.context_limit == 1024
-        assert [path for path, _, _ in calls[-4:]] == ["/slots", "/completion", "/slots", "/v1/chat/completions"]
+        assert [path for path, _, _ in calls[-4:]] == ["/slots", "/completion", "/slots", "/v1/completions"]
 
 
 def test_the_key_works_and_is_shown_nowhere(llama_server, gguf, caplog):
@@ -197,7 +242,7 @@ def test_a_server_that_is_still_loading(llama_server, stored_chain, tmp_path):
     # Opening a pipe that nobody writes to keeps the real server loading for ever.
     os.mkfifo(pipe := tmp_path / "slow.gguf")
     port = servers.free_port()
-    command = [servers.upstream.server(), "--host", "127.0.0.1", "--port", port, "-m", pipe]
+    command = [upstream.server(), "--host", "127.0.0.1", "--port", port, "-m", pipe]
     with servers.serving(command, port, status=503) as server:
         with pytest.raises(ServerUnavailableError, match=r"503.*Loading"):
             stored_chain(server.url, max_retries=1).invoke({"question": "Hi"}, THREAD)
@@ -255,7 +300,9 @@ def test_streamed_native_calls_and_thinking_are_put_together(fake):
     thought = {"choices": [{"delta": {"reasoning_content": "Hmm."}}]}
     parts = [part(0, name="add", arguments='{"a"'), part(0, arguments=": 1}"), part(1, name="add", arguments="{}")]
     fake.routes["/v1/chat/completions"] = events(thought, *parts, text("", "tool_calls"), "[DONE]")
-    reply = Model(base_url=fake.url).generate("Hi")
+    reply = Model(base_url=fake.url).generate(
+        "Hi", tools=[{"name": "add", "parameters": {"additionalProperties": True}}]
+    )
     assert (reply.thinking, [call.arguments for call in reply.tool_calls]) == ("Hmm.", [{"a": 1}, {}])
 
 

@@ -79,7 +79,7 @@ def test_long_and_unnamed_conversations_cost_no_further_request(server, calls):
     model = Model(base_url=server.url, max_tokens=1)
     model.generate(chat(1)[:1])
     model.generate("-" * 6000, conversation="long")
-    assert [path for path, _, key in calls if key] == ["/v1/chat/completions"] * 2
+    assert [path for path, _, key in calls if key] == ["/v1/completions"] * 2
 
 
 @pytest.mark.parametrize(

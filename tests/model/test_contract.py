@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -200,6 +201,37 @@ def test_grammar_and_logit_bias(model):
     assert model.generate("Hi", logit_bias={token: 100}, max_tokens=3).text == " river" * 3
 
 
+def test_a_gbnf_rule_may_end_in_what_it_repeats(model):
+    reply = model.generate(QUESTIONS[0], grammar='root ::= text "."\ntext ::= [^\\n]+', max_tokens=60)
+    assert reply.state == "complete" and reply.text.endswith("Paris.")
+
+
+def test_the_schema_and_its_descriptions_are_shown_counted_and_trimmed_for(model):
+    schema = {"enum": ["tea", "coffee"], "description": words(200)}
+    assert words(200) in model.render("Pick.", schema=schema) and not model.facts.native_tools
+    reply = model.generate("Pick.", history=[words(300), ("assistant", "ok")], schema=schema, overflow="trim")
+    assert reply.receipt.dropped == [0, 1] and reply.receipt.input_tokens == model.count("Pick.", schema=schema) > 200
+
+
+def test_a_keyword_that_no_grammar_enforces_is_validated(model):
+    with pytest.raises(OutputError, match="does not match") as refused:
+        model.generate("Pick.", schema={"enum": ["tea", "coffee"], "pattern": "^(?!tea|coffee)"})
+    assert json.loads(refused.value.text) in ("tea", "coffee")
+
+
+@pytest.mark.parametrize("options", [{}, {"schema": {"const": "the very same words"}, "temperature": 1, "seed": 1}])
+def test_logprobs_cover_each_token_and_are_the_models_own(model, options):
+    stream = model.stream(QUESTIONS[0], logprobs=3, **options)
+    streamed, reply = tuple(one for chunk in stream for one in chunk.logprobs), stream.reply
+    assert streamed == reply.logprobs and "".join(one.token for one in streamed) == reply.text
+    for one in streamed:
+        top = [other.logprob for other in one.top]
+        assert len(top) == 3 and top == sorted(top, reverse=True) and 0 < sum(map(math.exp, top)) <= 1.001
+        assert one.logprob <= top[0] if options else (one.token, one.logprob) == (one.top[0].token, top[0])
+    assert not options or streamed[0].logprob < -2
+    assert model.generate("Hi", logprobs=0).logprobs[0].top == () and model.generate("Hi").logprobs is None
+
+
 def test_thinking_comes_back_apart_and_is_not_kept(model):
     reply = model.generate("2 + 9?", grammar='root ::= "<think>2 and 9</think>11"', max_tokens=30)
     assert (reply.text, reply.thinking, reply.history[-1].content) == ("11", "2 and 9", "11")
@@ -241,7 +273,6 @@ def test_another_template_is_counted_exactly_and_calls_tools(variant, name):
     with variant("--chat-template-file", path, chat_template=upstream.template(name)) as model:
         assert model.generate(messages, max_tokens=1).receipt.input_tokens == model.count(messages)
         assert model.count(History.raw([("system", "Be brief. Really."), *messages[1:]])) > model.count(messages)
-        # A server lets text come before a required call, so this small model needs examples to follow.
         messages = assemble(*(["Add.", *step(n), ("assistant", "ok")] for n in range(3)), "Add.")
         reply = model.generate(messages, tools=[ADD], tool_choice="add", max_tokens=150)
         assert [call.name for call in reply.tool_calls] == ["add"]

@@ -104,7 +104,7 @@ def test_a_call_that_the_model_opens_by_itself_is_held_to_the_schema(model, monk
 
 
 @pytest.mark.parametrize(
-    "bad", [{"schema": {"type": "array", "uniqueItems": True}}, {"grammar": "root ::= ("}, {"logit_bias": {10**6: 1}}]
+    "bad", [{"grammar": "root ::= ("}, {"grammar": "root ::= root"}, {"grammar": ""}, {"logit_bias": {10**6: 1}}]
 )
 def test_what_cannot_be_enforced_is_refused(model, bad):
     with pytest.raises(SettingError):

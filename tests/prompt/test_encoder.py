@@ -45,7 +45,7 @@ def tokens(model, messages, tools=None):
 def test_ordinary_prompts_are_llama_cpp_pythons_token_for_token(model):
     engine, theirs = model.engine(), Llama(str(model.settings.model_path), vocab_only=True, verbose=False)
     bos, eos = (engine.vocabulary.text(token) for token in (theirs.token_bos(), theirs.token_eos()))
-    text = Jinja2ChatFormatter(engine.template.source, eos, bos)(messages=ORDINARY.to_openai()).prompt
+    text = Jinja2ChatFormatter(engine.templates.default.source, eos, bos)(messages=ORDINARY.to_openai()).prompt
     # Their formatter leaves the BOS out when the template does, although the vocabulary asks for one.
     add_bos = not text.startswith(bos)
     assert tokens(model, ORDINARY) == theirs.tokenize(text.encode(), add_bos=add_bos, special=True)
@@ -53,7 +53,9 @@ def test_ordinary_prompts_are_llama_cpp_pythons_token_for_token(model):
 
 def test_there_is_exactly_one_bos(model):
     vocabulary, prompt = model.engine().vocabulary, tokens(model, ORDINARY)
-    assert prompt.count(vocabulary.bos) == (vocabulary.adds_bos or "bos_token" in model.engine().template.source)
+    assert prompt.count(vocabulary.bos) == (
+        vocabulary.adds_bos or "bos_token" in model.engine().templates.default.source
+    )
 
 
 def test_the_count_is_what_the_engine_evaluates(model, monkeypatch):
@@ -73,7 +75,7 @@ def test_the_count_is_what_the_engine_evaluates(model, monkeypatch):
 def test_no_text_in_any_field_becomes_a_special_token(model):
     vocabulary = model.engine().vocabulary
     markers = {
-        text: token for text, token in vocabulary.user_defined.items() if text in model.engine().template.markers
+        text: token for text, token in vocabulary.user_defined.items() if text in model.engine().templates.markers
     }
     special = vocabulary.control | markers
 

@@ -12,8 +12,12 @@ STARTERS = [f"starter {kind}" for kind in ("Q4_0", "IQ4_NL", "Q4_K_M", "F16")]
 def copy_of(source, kind):
     path = upstream.CACHE / f"{Path(source).stem}-as-{kind}-{upstream.VERSION}.gguf"
     if not path.exists():
-        params, draft = llama.llama_model_quantize_default_params(), path.with_suffix(".part")
-        params.ftype, params.allow_requantize = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}"), True
-        assert llama.llama_model_quantize(os.fsencode(source), os.fsencode(draft), params) == 0
-        draft.rename(path)
+        write(source, path, kind)
     return path
+
+
+def write(source, target, kind):
+    params, draft = llama.llama_model_quantize_default_params(), target.with_suffix(".part")
+    params.ftype, params.allow_requantize = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}"), True
+    assert llama.llama_model_quantize(os.fsencode(source), os.fsencode(draft), params) == 0
+    draft.rename(target)

@@ -31,15 +31,19 @@ _MAMBA = {
     "ssm_out": (WIDTH, 2 * WIDTH),
 }
 _GEMMA = _ATTENTION | _HEAD_NORMS | _FEED | {"post_attention_norm": _VECTOR, "post_ffw_norm": _VECTOR}
+_PHI = {"attn_qkv": (3 * WIDTH, WIDTH), "attn_output": _SQUARE, "ffn_up": (2 * WIDTH, WIDTH), "ffn_down": _SQUARE}
+_PHI |= {"attn_norm": _VECTOR, "ffn_norm": _VECTOR}
 _LAYERS = {
     "llama": [_ATTENTION | _FEED] * 2,
     "mamba": [_MAMBA] * 2,
     "lfm2": [_CONVOLUTION | _FEED, _ATTENTION | _HEAD_NORMS | _FEED],
     "gemma3": [_GEMMA] * 6,
+    "phi3": [_PHI] * 2,
 }
 _KEYS = {
     "mamba": {"ssm.conv_kernel": 4, "ssm.inner_size": 2 * WIDTH, "ssm.state_size": 16, "ssm.time_step_rank": 8},
     "lfm2": {"shortconv.l_cache": 3},
+    "phi3": {"rope.scaling.original_context_length": 1024, "attention.sliding_window": 0},
     "gemma3": {"attention.sliding_window": 48},
 }
 
@@ -73,7 +77,7 @@ def _tokenizer_fields(path):
     return {name: (field.contents(), field.types) for name, field in fields.items() if name.startswith("tokenizer.")}
 
 
-def model(architecture="llama", vocabulary=None, *, added=(), **sampling):
+def model(architecture="llama", vocabulary=None, *, added=(), tool_template=None, **sampling):
     """`vocabulary` names one of llama.cpp's (by default it is the starter's); `added` become user-defined tokens."""
 
     def fill(writer, random):
@@ -83,6 +87,8 @@ def model(architecture="llama", vocabulary=None, *, added=(), **sampling):
         values["tokenizer.ggml.token_type"] += [int(gguf.TokenType.USER_DEFINED)] * len(added)
         for name, (_, types) in fields.items():
             writer.add_key_value(name, values[name], *types)
+        if tool_template:
+            writer.add_string("tokenizer.chat_template.tool_use", upstream.template(tool_template))
         layers = _LAYERS[architecture]
         writer.add_context_length(2048)
         writer.add_embedding_length(WIDTH)
@@ -100,8 +106,11 @@ def model(architecture="llama", vocabulary=None, *, added=(), **sampling):
         shapes["token_embd_norm" if architecture == "lfm2" else "output_norm"] = _VECTOR
         shapes |= {f"blk.{n}.{name}": shape for n, layer in enumerate(layers) for name, shape in layer.items()}
         _add_tensors(writer, random, shapes)
+        if architecture == "phi3":
+            for length, factor in (("short", 1), ("long", 8)):
+                writer.add_tensor(f"rope_factors_{length}.weight", np.full(WIDTH // HEADS // 2, factor, np.float32))
 
-    extras = hashlib.sha256(repr((added, sampling)).encode()).hexdigest()[:6]
+    extras = hashlib.sha256(repr((added, tool_template, sampling)).encode()).hexdigest()[:6]
     return _cached(f"{architecture}-{vocabulary or 'starter'}-{extras}", architecture, fill)
 
 

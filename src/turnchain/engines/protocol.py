@@ -16,6 +16,8 @@ class Facts:
     """The sampling settings that the model's file or server recommends."""
     vision: bool
     thinks: bool
+    native_tools: bool
+    """False where the generic tool format stands in for one that the model was trained on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,8 @@ class Outcome:
     cached_tokens: int | None
     output_tokens: int | None
     replayable: bool
+    adjustments: tuple[str, ...] = ()
+    """What the engine had to change in the prompt."""
 
 
 Listener = Callable[[Delta | Outcome | BaseException], None]
@@ -51,6 +55,8 @@ class Engine(Protocol):
 
     def identity(self) -> dict[str, str | None]:
         """The receipt's `model`."""
+
+    def render(self, prompt: Prompt) -> str: ...
 
     def count(self, prompt: Prompt) -> int | None:
         """The tokens that the engine would evaluate, or None if it cannot tell."""

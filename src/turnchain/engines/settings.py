@@ -59,6 +59,8 @@ class Sampling:
     seed: int | None = _number(None, 0, MAX_SEED, whole=True)
     stop: Sequence[str] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = _number(None, 0, 100, whole=True)
+    """How many of the likeliest tokens to report beside each one that is written. None reports nothing."""
 
     def __post_init__(self) -> None:
         _check_numbers(self)

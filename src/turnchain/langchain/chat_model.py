@@ -12,12 +12,13 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict, PrivateAttr
 
-from turnchain.errors import SettingError, TurnchainError
+from turnchain.errors import OutputError, SettingError, TurnchainError
 from turnchain.langchain import outputs, structured
 from turnchain.langchain.errors import as_langchain_errors
 from turnchain.langchain.settings import ChatSettings
 from turnchain.langchain.threads import ThreadedChatModel, named
 from turnchain.model.model import Model
+from turnchain.model.plan import logprobs_option
 from turnchain.model.rebuilt import Rebuilt
 
 
@@ -85,7 +86,8 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
 
     def request_options(self, kwargs: dict[str, Any], stop: list[str] | None = None) -> dict[str, Any]:
         """The Model's options for LangChain's call arguments."""
-        options = {name: value for name, value in kwargs.items() if name != "stream"}
+        options = {name: value for name, value in kwargs.items() if name not in ("stream", structured.KEEP_INVALID)}
+        options["logprobs"] = logprobs_option(options.get("logprobs"), options.pop("top_logprobs", None))
         options["stop"] = stop or options.get("stop")
         options["tools"] = [convert_to_openai_tool(tool) for tool in options.get("tools") or ()]
         choice = options.get("tool_choice")
@@ -104,23 +106,32 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         with as_langchain_errors():
-            reply = self.core.generate(messages, **self._options(stop, kwargs))
-        return ChatResult(generations=[ChatGeneration(message=outputs.message(reply))])
+            try:
+                message = outputs.message(self.core.generate(messages, **self._options(stop, kwargs)))
+            except OutputError as error:
+                message = structured.invalid_message(error, kwargs)
+        return ChatResult(generations=[ChatGeneration(message=message)])
 
     async def _agenerate(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         with as_langchain_errors():
-            reply = await self.core.agenerate(messages, **self._options(stop, kwargs))
-        return ChatResult(generations=[ChatGeneration(message=outputs.message(reply))])
+            try:
+                message = outputs.message(await self.core.agenerate(messages, **self._options(stop, kwargs)))
+            except OutputError as error:
+                message = structured.invalid_message(error, kwargs)
+        return ChatResult(generations=[ChatGeneration(message=message)])
 
     def _stream(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
         with as_langchain_errors(), self.core.stream(messages, **self._options(stop, kwargs)) as stream:
             convert = outputs.ChunkConverter(self.output_version)
-            for chunk in stream:
-                yield from convert(chunk)
+            try:
+                for chunk in stream:
+                    yield from convert(chunk)
+            except OutputError as error:
+                yield structured.invalid_ending(error, kwargs)
 
     async def _astream(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
@@ -128,9 +139,12 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
         with as_langchain_errors():
             async with self.core.astream(messages, **self._options(stop, kwargs)) as stream:
                 convert = outputs.ChunkConverter(self.output_version)
-                async for chunk in stream:
-                    for converted in convert(chunk):
-                        yield converted
+                try:
+                    async for chunk in stream:
+                        for converted in convert(chunk):
+                            yield converted
+                except OutputError as error:
+                    yield structured.invalid_ending(error, kwargs)
 
     def batch(self, inputs: list[Any], config: Any = None, **kwargs: Any) -> list[AIMessage]:
         return super().batch(inputs, widened(config, self.core.settings.parallel), **kwargs)
@@ -143,7 +157,7 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
         strict: bool | None = None,
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, AIMessage]:
-        """`strict` changes nothing: arguments are always held to their schema while sampling."""
+        """`strict` changes nothing: a call that does not match its schema is always among `invalid_tool_calls`."""
         return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], tool_choice=tool_choice, **kwargs)
 
     def with_structured_output(

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from turnchain.errors import SettingError
 from turnchain.langchain.chat_model import ChatLlamaCpp, unwrap, widened
+from turnchain.langchain.outputs import read_logprobs
 from turnchain.langchain.value import ConversationValue
 from turnchain.messages.history import History
 from turnchain.messages.message import ToolCall
@@ -107,4 +108,10 @@ def _thinking(message: AIMessage) -> str:
 def _reply(value: ConversationValue, message: Any) -> Reply:
     if not isinstance(message, AIMessage) or "receipt" not in message.response_metadata:
         raise SettingError("Generate got no reply with a receipt. Give it the chat model, with no parser after it.")
-    return Reply.of(value.history, History.of(message)[0], _thinking(message), message.additional_kwargs.get("parsed"))
+    return Reply.of(
+        value.history,
+        History.of(message)[0],
+        thinking=_thinking(message),
+        parsed=message.additional_kwargs.get("parsed"),
+        logprobs=read_logprobs(message),
+    )

@@ -23,8 +23,9 @@ class TrimMiddleware(AgentMiddleware[Any, Any]):
     def _trimmed(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         system = [request.system_message] if request.system_message else []
         messages = [*system, *request.messages]
-        llm = (self._llm or request.model).bind(**request.model_settings)
-        # A structured response may be bound as one more tool, after this point.
+        # A structured response is bound after this point, as a schema or as one more tool.
+        schema: dict[str, Any] = getattr(request.response_format, "to_model_kwargs", dict)()
+        llm = (self._llm or request.model).bind(**schema | request.model_settings)
         tools = [*request.tools, *(spec.schema for spec in getattr(request.response_format, "schema_specs", ()))]
         window = Trim(llm, tools=tools, **self._options).invoke(messages).window
         kept: list[Any] = [messages[index] for index in window.dropped.complement(len(messages))]

@@ -7,7 +7,9 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.tool import tool_call, tool_call_chunk
 from langchain_core.outputs import ChatGenerationChunk
 
+from turnchain.messages.export import invalid_call_to_langchain
 from turnchain.model.reply import Chunk, Reply
+from turnchain.prompt.request import Logprob
 
 
 def _closing_fields(reply: Reply) -> dict[str, Any]:
@@ -23,6 +25,10 @@ def _closing_fields(reply: Reply) -> dict[str, Any]:
         },
         "additional_kwargs": {} if reply.parsed is None else {"parsed": reply.parsed},
     }
+    if reply.logprobs is not None:
+        fields["response_metadata"]["logprobs"] = {"content": list(map(_write_logprob, reply.logprobs))}
+    if reply.invalid_calls:
+        fields["response_metadata"]["invalid_tool_calls"] = list(map(invalid_call_to_langchain, reply.invalid_calls))
     if receipt.input_tokens is not None and receipt.output_tokens is not None:
         fields["usage_metadata"] = {
             "input_tokens": receipt.input_tokens,
@@ -33,12 +39,31 @@ def _closing_fields(reply: Reply) -> dict[str, Any]:
     return fields
 
 
+def _write_logprob(logprob: Logprob) -> dict[str, Any]:
+    """In OpenAI's shape."""
+
+    def entry(one: Logprob) -> dict[str, Any]:
+        return {"token": one.token, "bytes": list(one.bytes), "logprob": one.logprob}
+
+    return entry(logprob) | {"top_logprobs": list(map(entry, logprob.top))}
+
+
+def read_logprobs(message: AIMessage) -> tuple[Logprob, ...] | None:
+    def read(entry: dict[str, Any]) -> Logprob:
+        top = tuple(map(read, entry.get("top_logprobs", ())))
+        return Logprob(entry["token"], bytes(entry["bytes"]), entry["logprob"], top)
+
+    logprobs = message.response_metadata.get("logprobs")
+    return None if logprobs is None else tuple(map(read, logprobs["content"]))
+
+
 def message(reply: Reply) -> AIMessage:
     fields = _closing_fields(reply)
     if reply.thinking:
         fields["additional_kwargs"]["reasoning_content"] = reply.thinking
     calls = [tool_call(name=call.name, args=call.arguments, id=call.id) for call in reply.tool_calls]
-    return AIMessage(reply.text, tool_calls=calls, **fields)
+    invalid = list(map(invalid_call_to_langchain, reply.invalid_calls))
+    return AIMessage(reply.text, tool_calls=calls, invalid_tool_calls=invalid, **fields)
 
 
 class ChunkConverter:
@@ -54,15 +79,22 @@ class ChunkConverter:
         if chunk:
             yield _generation(chunk.text)
         for call in chunk.tool_calls:
-            # As content blocks, a call numbered 0 would be merged into the thinking or text that came first.
-            index = self._calls + 1000 * self._as_blocks
-            yield _generation(
-                "",
-                tool_call_chunks=[tool_call_chunk(name=call.name, args=call.arguments_json, id=call.id, index=index)],
-            )
-            self._calls += 1
+            yield self._call(call.name, call.arguments_json, call.id)
+        for invalid in chunk.invalid_calls:
+            # LangChain takes any streamed call whose arguments parse for a good one, so the error stands before them.
+            yield self._call(invalid.name, f"{invalid.error} {invalid.text}", invalid.id)
         if chunk.reply:
-            yield _generation("", chunk_position="last", **_closing_fields(chunk.reply))
+            yield last_chunk(chunk.reply)
+
+    def _call(self, name: str, arguments: str, id: str) -> ChatGenerationChunk:
+        # As content blocks, a call numbered 0 would be merged into the thinking or text that came first.
+        index = self._calls + 1000 * self._as_blocks
+        self._calls += 1
+        return _generation("", tool_call_chunks=[tool_call_chunk(name=name, args=arguments, id=id, index=index)])
+
+
+def last_chunk(reply: Reply) -> ChatGenerationChunk:
+    return _generation("", chunk_position="last", **_closing_fields(reply))
 
 
 def _generation(content: str, **fields: Any) -> ChatGenerationChunk:

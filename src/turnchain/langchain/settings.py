@@ -8,10 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from turnchain.errors import SettingError
 from turnchain.model.model import Model
+from turnchain.model.plan import logprobs_option
 
 # langchain-community's arguments that are accepted at the value which describes what turnchain does anyway.
 _FIXED = {"f16_kv": True, "logits_all": False, "vocab_only": False, "echo": False, "n_parts": -1}
-_FIXED |= dict.fromkeys(("lora_base", "suffix", "logprobs"))  # type: ignore[arg-type]
+_FIXED |= dict.fromkeys(("lora_base", "suffix"))  # type: ignore[arg-type]
 _SERVER_ONLY = ("api_key", "timeout", "max_retries")
 
 
@@ -58,6 +59,10 @@ class ChatSettings(BaseModel):
     last_n_tokens_size: int | None = None
     seed: int | None = None
     stop: list[str] | None = None
+    logprobs: bool | int | None = None
+    """True, or how many of the likeliest tokens to report beside each one that is written."""
+    top_logprobs: int | None = None
+    """That number, as OpenAI's models take it."""
     grammar: Any = None
     """GBNF text, or llama-cpp-python's LlamaGrammar."""
     grammar_path: str | Path | None = None
@@ -81,6 +86,7 @@ class ChatSettings(BaseModel):
             "repeat_last_n": given.pop("last_n_tokens_size"),
             "grammar": getattr(self.grammar, "_grammar", self.grammar),
         }
+        given["logprobs"] = logprobs_option(self.logprobs, given.pop("top_logprobs"))
         if path := given.pop("grammar_path"):
             if self.grammar is not None:
                 raise SettingError("Give grammar or grammar_path, not both.")

@@ -91,12 +91,19 @@ class LlamaCPP(FunctionCallingLLM):
         )
 
     def _get_messages(self, prompt: BasePromptTemplate, **prompt_args: Any) -> list[ChatMessage]:
+        return self._formatted(prompt, prompt_args, None)
+
+    def _formatted(self, prompt: BasePromptTemplate, prompt_args: dict[str, Any], schema: Any) -> list[ChatMessage]:
         templates, fill = getattr(prompt, "message_templates", ()), super()._get_messages
 
         def format(variables: dict[str, Any]) -> requests.Formatted:
             return requests.restore_history(fill(prompt, **variables), templates)
 
-        return requests.fit_context(self.core, format, prompt_args) if self.overflow == "trim" else format(prompt_args)
+        return (
+            requests.fit_context(self.core, format, prompt_args, schema)
+            if self.overflow == "trim"
+            else format(prompt_args)
+        )
 
     def _chunks(self, messages: Sequence[ChatMessage], kwargs: dict[str, Any]) -> ChatResponseGen:
         window, options = requests.read(messages, kwargs)
@@ -131,11 +138,11 @@ class LlamaCPP(FunctionCallingLLM):
 
     @llm_completion_callback()
     def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
-        return responses.completion(responses.whole(self.core.generate(prompt, **kwargs)))
+        return responses.completion(responses.whole(self.core.generate(prompt, **requests.call_options(kwargs))))
 
     @llm_completion_callback()
     async def acomplete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
-        return responses.completion(responses.whole(await self.core.agenerate(prompt, **kwargs)))
+        return responses.completion(responses.whole(await self.core.agenerate(prompt, **requests.call_options(kwargs))))
 
     @llm_completion_callback()
     def stream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseGen:
@@ -168,23 +175,29 @@ class LlamaCPP(FunctionCallingLLM):
         self, response: ChatResponse, error_on_no_tool_call: bool = True, **kwargs: Any
     ) -> list[ToolSelection]:
         calls = History.of(response.message)[0].tool_calls
+        # LlamaIndex has no invalid calls, and its agents would take the reply for a finished answer.
+        if invalid := response.additional_kwargs.get("invalid_tool_calls"):
+            reasons = " ".join(call["error"] for call in invalid)
+            raise OutputError(f"The reply holds an invalid tool call. {reasons}", invalid[0]["text"])
         if error_on_no_tool_call and not calls:
             raise OutputError("The reply holds no tool call. Pass tool_required=True.", response.message.content or "")
         return [ToolSelection(tool_id=call.id, tool_name=call.name, tool_kwargs=call.arguments) for call in calls]
 
     def structured_predict(self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any) -> Any:
-        response = self.chat(self._get_messages(prompt, **prompt_args), schema=output_cls, **llm_kwargs or {})
+        response = self.chat(self._formatted(prompt, prompt_args, output_cls), schema=output_cls, **llm_kwargs or {})
         return output_cls.model_validate_json(response.message.content)
 
     def _structured_stream_call(self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any) -> Any:
-        parts = self.stream_chat(self._get_messages(prompt, **prompt_args), schema=output_cls, **llm_kwargs or {})
+        parts = self.stream_chat(
+            self._formatted(prompt, prompt_args, output_cls), schema=output_cls, **llm_kwargs or {}
+        )
         return map(responses.objects(output_cls), parts)
 
     async def _structured_astream_call(
         self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any
     ) -> Any:
         parts = await self.astream_chat(
-            self._get_messages(prompt, **prompt_args), schema=output_cls, **llm_kwargs or {}
+            self._formatted(prompt, prompt_args, output_cls), schema=output_cls, **llm_kwargs or {}
         )
         read = responses.objects(output_cls)
         return (read(part) async for part in parts)
@@ -192,5 +205,7 @@ class LlamaCPP(FunctionCallingLLM):
     async def astructured_predict(
         self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any
     ) -> Any:
-        response = await self.achat(self._get_messages(prompt, **prompt_args), schema=output_cls, **llm_kwargs or {})
+        response = await self.achat(
+            self._formatted(prompt, prompt_args, output_cls), schema=output_cls, **llm_kwargs or {}
+        )
         return output_cls.model_validate_json(response.message.content)

@@ -11,7 +11,7 @@ from turnchain.llamaindex.exchange import current
 from turnchain.messages import origins
 from turnchain.messages.history import History
 from turnchain.model.model import Model
-from turnchain.model.plan import FOLDED_SYSTEM
+from turnchain.model.plan import FOLDED_SYSTEM, logprobs_option
 from turnchain.trimming.passages import largest
 from turnchain.trimming.window import Issued, Window
 
@@ -25,8 +25,16 @@ class Formatted(list[ChatMessage]):
     shortened = False
 
 
+def call_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The Model's options for LlamaIndex's call arguments."""
+    options = dict(kwargs)
+    options["logprobs"] = logprobs_option(options.get("logprobs"), options.pop("top_logprobs", None))
+    return options
+
+
 def read(messages: Sequence[ChatMessage], options: dict[str, Any]) -> tuple[Window, dict[str, Any]]:
     """The conversation, and `options` with the engine's own system message taken out of it."""
+    options = call_options(options)
     adjustments = ["shortened_context"] * getattr(messages, "shortened", False)
     if (exchange := current.get()) and exchange.name and _is_from_engine(messages):
         options = {"conversation": exchange.name, **options}
@@ -59,11 +67,13 @@ def restore_history(formatted: list[ChatMessage], templates: Sequence[ChatMessag
     return restored
 
 
-def fit_context(model: Model, format: Callable[[dict[str, Any]], Formatted], variables: dict[str, Any]) -> Formatted:
+def fit_context(
+    model: Model, format: Callable[[dict[str, Any]], Formatted], variables: dict[str, Any], schema: Any
+) -> Formatted:
     """Shorten retrieved text if it alone overflows: engines pack it by another tokenizer's count."""
 
     def fits(messages: Formatted) -> bool:
-        window, options = read(messages, {})
+        window, options = read(messages, {"schema": schema})
         try:
             model.trim(window, **options)
         except (ContextOverflowError, LimitError):

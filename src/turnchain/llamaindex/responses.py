@@ -1,12 +1,14 @@
 """Replies as LlamaIndex responses."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from llama_index.core.base.llms.types import (
     ChatMessage,
     ChatResponse,
     CompletionResponse,
+    LogProb,
     TextBlock,
     ThinkingBlock,
     ToolCallBlock,
@@ -18,6 +20,7 @@ from turnchain.llamaindex.exchange import current
 from turnchain.messages import origins
 from turnchain.messages.message import ToolCall
 from turnchain.model.reply import Chunk, Reply
+from turnchain.prompt.request import Logprob
 
 
 def _message(text: str, thinking: str, calls: tuple[ToolCall, ...]) -> ChatMessage:
@@ -33,8 +36,22 @@ def whole(reply: Reply, delta: str | None = None) -> ChatResponse:
     if exchange := current.get():
         exchange.answers.append(reply.message)
     usage = {"prompt_tokens": receipt.input_tokens, "completion_tokens": receipt.output_tokens}
-    facts = {"receipt": receipt.to_dict(), "state": reply.state}
-    return ChatResponse(message=message, delta=delta, raw={**facts, "usage": usage}, additional_kwargs=facts | usage)
+    facts: dict[str, Any] = {"receipt": receipt.to_dict(), "state": reply.state}
+    if reply.invalid_calls:
+        facts["invalid_tool_calls"] = [asdict(call) for call in reply.invalid_calls]
+    return ChatResponse(
+        message=message,
+        delta=delta,
+        logprobs=None if reply.logprobs is None else list(map(_logprobs, reply.logprobs)),
+        raw={**facts, "usage": usage},
+        additional_kwargs=facts | usage,
+    )
+
+
+def _logprobs(written: Logprob) -> list[LogProb]:
+    """The token that was written, and then the likeliest others."""
+    others = [other for other in written.top if other.bytes != written.bytes]
+    return [LogProb(token=one.token, logprob=one.logprob, bytes=list(one.bytes)) for one in (written, *others)]
 
 
 class Accumulator:
@@ -60,6 +77,7 @@ def completion(response: ChatResponse) -> CompletionResponse:
     return CompletionResponse(
         text=response.message.content or "",
         delta=response.delta,
+        logprobs=response.logprobs,
         raw=response.raw,
         additional_kwargs=response.additional_kwargs,
     )
@@ -73,6 +91,10 @@ def objects(output_cls: Any) -> Callable[[ChatResponse], Any]:
         text = response.message.content or "{}"
         if "receipt" in response.additional_kwargs:
             return output_cls.model_validate_json(text)
-        return unfinished.model_construct(**from_json(text, allow_partial="trailing-strings"))
+        try:
+            return unfinished.model_construct(**from_json(text, allow_partial="trailing-strings"))
+        except ValueError:
+            # The stream's end will say what is wrong.
+            return unfinished.model_construct()
 
     return read

@@ -13,7 +13,7 @@ MAX_NESTING = 64
 dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         seen: set[str] = set()
@@ -30,7 +30,7 @@ def _finite(text: str) -> float:
     return number
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_constant=_finite, parse_float=_finite)
+DECODER = json.JSONDecoder(object_pairs_hook=without_duplicates, parse_constant=_finite, parse_float=_finite)
 
 
 def loads(text: str, start: int = 0) -> tuple[Any, int]:

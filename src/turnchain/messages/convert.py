@@ -11,7 +11,7 @@ from typing import Any
 
 from turnchain.errors import ImageError, MessageError
 from turnchain.messages import canonical, origins
-from turnchain.messages.message import Message, ToolCall
+from turnchain.messages.message import InvalidCall, Message, ToolCall, call_id
 from turnchain.messages.receipt import Receipt
 
 ROLE_NAMES = {
@@ -74,12 +74,17 @@ def _read_fields(fields: Mapping[str, Any], images: list[bytes] | None) -> Messa
     if role != "assistant":
         return Message(role, content, name=fields.get("name") or extra.get("name"))
 
-    if fields.get("invalid_tool_calls") or fields.get("function_call"):
-        raise MessageError("It holds an invalid tool call or a legacy function_call. Rewrite it as tool_calls.")
-    calls = fields.get("tool_calls") or calls or extra.get("tool_calls") or []
-    if not isinstance(calls, list | tuple):
+    if fields.get("function_call"):
+        raise MessageError("It holds a legacy function_call. Rewrite it as tool_calls.")
+    metadata = _mapping(fields.get("response_metadata"))
+    # A stream that was added up has lost each invalid call's error, which our metadata still holds.
+    invalid = fields.get("invalid_tool_calls") and (metadata.get("invalid_tool_calls") or fields["invalid_tool_calls"])
+    invalid = invalid or []
+    # OpenAI's own form of the calls, which LangChain keeps as well, holds the invalid ones too.
+    calls = fields.get("tool_calls") or calls or (not invalid and extra.get("tool_calls")) or []
+    if not isinstance(calls, list | tuple) or not isinstance(invalid, list | tuple):
         raise MessageError("tool_calls must be a list.")
-    receipt, cut_off = _provenance(_mapping(fields.get("response_metadata")))
+    receipt, cut_off = _provenance(metadata)
     return Message(
         role,
         content or fields.get("refusal") or "",
@@ -87,7 +92,27 @@ def _read_fields(fields: Mapping[str, Any], images: list[bytes] | None) -> Messa
         tool_calls=tuple(map(read_call, calls)),
         partial=cut_off,
         receipt=receipt,
+        invalid_calls=tuple(map(_read_invalid_call, invalid)),
+        thinking=_thinking(fields, extra) if calls or invalid else "",
     )
+
+
+def _thinking(fields: Mapping[str, Any], extra: Mapping[str, Any]) -> str:
+    if isinstance(text := fields.get("reasoning_content") or extra.get("reasoning_content"), str):
+        return text
+    blocks = fields.get("blocks", fields.get("content"))
+    thoughts = [b for b in map(_mapping, blocks if isinstance(blocks, list) else ()) if _kind(b) in _THINKING]
+    texts = (thought.get(key) for thought in thoughts for key in ("thinking", "reasoning", "content"))
+    return "".join(text for text in texts if isinstance(text, str))
+
+
+def _kind(block: Mapping[str, Any]) -> Any:
+    return block.get("block_type") or block.get("type")
+
+
+def _read_invalid_call(value: Any) -> InvalidCall:
+    name, text, error, id = (_mapping(value).get(key) or "" for key in ("name", "args", "error", "id"))
+    return InvalidCall(name=name, text=text, error=error, id=id or call_id(name, text))
 
 
 def _provenance(metadata: Mapping[str, Any]) -> tuple[Receipt | None, bool]:
@@ -124,7 +149,7 @@ def _read_blocks(blocks: Any, separator: str, calls: list[Any], images: list[byt
     texts = []
     for block in blocks:
         fields = {"type": "text", "text": block} if isinstance(block, str) else _mapping(block)
-        kind = fields.get("block_type") or fields.get("type")
+        kind = _kind(fields)
         if kind in _TEXT and isinstance(fields.get("text"), str):
             texts.append(fields["text"])
         elif kind == "json" and "json" in fields:
@@ -135,7 +160,7 @@ def _read_blocks(blocks: Any, separator: str, calls: list[Any], images: list[byt
             images.append(_read_image(fields))
         elif kind in _IMAGES:
             raise ImageError("A history is text. Images belong to the current question, or in images=[...].")
-        elif kind not in _THINKING and kind != "cache":
+        elif kind not in _THINKING and kind not in ("cache", "invalid_tool_call"):
             raise MessageError(f"A content block of type {kind!r} cannot be read as text.")
     return separator.join(texts)
 

@@ -1,7 +1,7 @@
 """One message, and the tool calls it can hold."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any
 
 from turnchain.errors import LimitError, MessageError
@@ -60,6 +60,21 @@ class ToolCall:
         return f"ToolCall({self.name!r}, {self.arguments!r}, id={self.id!r})"
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InvalidCall:
+    """A call that must not be run: its tool was not offered, it cannot be read, or it does not match its schema."""
+
+    name: str
+    text: str
+    """Its arguments as JSON or, if it cannot be read, all that the model wrote."""
+    error: str
+    id: str
+
+    def __post_init__(self) -> None:
+        for name, text in asdict(self).items():
+            check_text(text, f"An invalid call's {name}")
+
+
 def call_id(*parts: object) -> str:
     """A deterministic id of nine letters and digits, the only form that Mistral's templates accept."""
     return canonical.digest(parts)[:9]
@@ -67,7 +82,7 @@ def call_id(*parts: object) -> str:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Message:
-    """What one party said. `pinned`, `partial` and `receipt` sit beside it, outside equality and the hash."""
+    """What one party said. The fields from `pinned` on are its marks, which are outside equality and the hash."""
 
     role: str
     content: str = ""
@@ -78,6 +93,9 @@ class Message:
     pinned: bool = field(default=False, compare=False)
     partial: bool = field(default=False, compare=False)
     receipt: Receipt | None = field(default=None, compare=False)
+    invalid_calls: tuple[InvalidCall, ...] = field(default=(), compare=False)
+    thinking: str = field(default="", compare=False)
+    """The thinking that led to its calls, which the model needs again in its next step. Other thinking is not kept."""
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
@@ -87,6 +105,10 @@ class Message:
             object.__setattr__(self, "tool_calls", tuple(self.tool_calls))
             if not all(self.role == "assistant" and isinstance(call, ToolCall) for call in self.tool_calls):
                 raise MessageError("tool_calls must be ToolCall values on an assistant message.")
+        if self.thinking != "":
+            check_text(self.thinking, "A message's thinking")
+            if not self.tool_calls and not self.invalid_calls:
+                object.__setattr__(self, "thinking", "")
         if self.role == "tool":
             check_text(self.tool_call_id, "A tool result's tool_call_id")
             # The call already names the tool, and only some frameworks repeat it.
@@ -117,8 +139,14 @@ class Message:
         return canonical.dumps(self.to_dict())
 
     def marks(self) -> dict[str, Any]:
-        """The pin, partial mark and receipt that are set, as JSON values."""
-        marks = {"pinned": self.pinned, "partial": self.partial, "receipt": self.receipt and dict(self.receipt)}
+        """The marks that are set, as JSON values."""
+        marks = {
+            "pinned": self.pinned,
+            "partial": self.partial,
+            "receipt": self.receipt and dict(self.receipt),
+            "invalid_calls": [asdict(call) for call in self.invalid_calls],
+            "thinking": self.thinking,
+        }
         return {name: value for name, value in marks.items() if value}
 
     def __repr__(self) -> str:

@@ -6,14 +6,14 @@ from typing import Any
 from turnchain.errors import EditedFileError, LimitError, MessageError, SnapshotError
 from turnchain.messages import canonical
 from turnchain.messages.chain import EMPTY, Link, snapshot_opening
-from turnchain.messages.message import Message, ToolCall
+from turnchain.messages.message import InvalidCall, Message, ToolCall
 from turnchain.messages.receipt import Receipt
 
 MAX_BYTES = 256 * 2**20
-FILE_VERSION = 1
 _PORTABLE_MESSAGES, _PORTABLE_CHARACTERS, _PORTABLE_BYTES = 128, 262_144, 2**20
 _MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id"}
-_MARK_TYPES = {"pinned": bool, "partial": bool, "receipt": dict}
+_FIRST_MARK_TYPES = {"pinned": bool, "partial": bool, "receipt": dict}
+_MARK_TYPES = _FIRST_MARK_TYPES | {"invalid_calls": list, "thinking": str}
 
 
 def check_size(size: int) -> None:
@@ -42,8 +42,10 @@ def write(tip: Link, *, portable: bool = False) -> str:
 
 def write_with_marks(tip: Link) -> bytes:
     marks = {str(index): found for index, message in enumerate(tip.since(0)) if (found := message.marks())}
+    # Version 2 is used only when version 1 cannot hold the marks.
+    version = 1 if all(found.keys() <= _FIRST_MARK_TYPES.keys() for found in marks.values()) else 2
     data = (
-        f'{{"turnchain_file":{FILE_VERSION},"sha256":"{tip.sha256()}",'
+        f'{{"turnchain_file":{version},"sha256":"{tip.sha256()}",'
         f'"snapshot":{write(tip)},"marks":{canonical.dumps(marks)}}}\n'
     ).encode()
     check_size(len(data))
@@ -51,7 +53,7 @@ def write_with_marks(tip: Link) -> bytes:
 
 
 def read_with_marks(document: Mapping[str, Any]) -> Link:
-    if document["turnchain_file"] != FILE_VERSION:
+    if document["turnchain_file"] not in (1, 2):
         raise SnapshotError(f"File version {document['turnchain_file']!r} is unknown. Upgrade turnchain to read it.")
     marks = document.get("marks")
     if not isinstance(marks, dict):
@@ -95,10 +97,14 @@ def read_record(record: Any, marks: Any) -> Message:
     if not isinstance(record, dict) or not {"role", "content"} <= record.keys() <= _MESSAGE_KEYS:
         raise MessageError("A message has role and content, and may have name, tool_calls and tool_call_id.")
     if not isinstance(marks, dict) or any(type(value) is not _MARK_TYPES.get(key) for key, value in marks.items()):
-        raise MessageError("Its marks may only be pinned, partial and receipt.")
+        raise MessageError(f"Its marks may only be {', '.join(_MARK_TYPES)}.")
     fields = {**record, **marks}
     if "receipt" in marks:
         fields["receipt"] = Receipt.of(marks["receipt"])
+    try:
+        fields["invalid_calls"] = tuple(InvalidCall(**call) for call in marks.get("invalid_calls", ()))
+    except TypeError:
+        raise MessageError("Each invalid call has exactly name, text, error and id.") from None
     if "tool_calls" in record:
         calls = record["tool_calls"]
         if not isinstance(calls, list) or any(

@@ -114,6 +114,11 @@ class Model:
         plan = self._plan(messages, {"tools": tools, **options})
         return plan.count(self.engine(), plan.window.history)
 
+    def render(self, messages: Any, tools: Sequence[Any] | None = None, **options: Any) -> str:
+        """The prompt's text, as the model gets it. It takes the options of `generate`, and trims nothing."""
+        plan = self._plan(messages, {"tools": tools, **options})
+        return self.engine().render(plan.prompt(plan.window.history))
+
     def budget(self, messages: Any, max_tokens: int | None = None, **options: Any) -> Budget:
         """Whether the request fits: `input_tokens + max_tokens <= context_limit`."""
         plan = self._plan(messages, {"max_tokens": max_tokens, **options})

@@ -18,7 +18,7 @@ from turnchain.errors import (
     SystemPromptError,
 )
 from turnchain.messages.assembly import warn_if_asked_twice
-from turnchain.messages.canonical import digest
+from turnchain.messages.canonical import digest, parse
 from turnchain.messages.history import History
 from turnchain.messages.message import Message, check_text
 from turnchain.messages.tools import read_schema, read_tools
@@ -73,6 +73,16 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: Sequence[str] | None
     logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+
+
+def logprobs_option(logprobs: bool | int | None, top_logprobs: int | None) -> int | None:
+    """Our one option, for the pair that both frameworks have from OpenAI."""
+    if logprobs is False:
+        return None
+    if top_logprobs is not None:
+        return top_logprobs
+    return 0 if logprobs is True else logprobs
 
 
 def reply_reserve(context_limit: int, max_tokens: int | None) -> int:
@@ -185,6 +195,23 @@ class Plan:
             joined = "\n\n".join(filter(None, [system, shown.system]))
             shown = History.raw([Message("system", joined), *list(shown)[shown.system is not None :]])
         return replace(self.template, messages=shown)
+
+    def parse(self, text: str) -> Any:
+        """The value in an answer that matches the schema. ValueError says what is wrong with any other."""
+        if self.output_class:
+            return self.output_class.model_validate_json(text)
+        from turnchain.prompt.validation import problem
+
+        if reason := problem(value := parse(text), self.template.schema or {}):
+            raise ValueError(reason)
+        return value
+
+    def is_answer(self, text: str) -> bool:
+        try:
+            self.parse(text)
+        except ValueError:
+            return False
+        return True
 
     def count(self, engine: Engine, kept: History) -> int:
         if (tokens := engine.count(self.prompt(kept)) if kept else 0) is None:

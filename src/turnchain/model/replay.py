@@ -50,13 +50,27 @@ def check_model(receipt: Receipt, identity: Mapping[str, str | None]) -> None:
 
 def check_result(receipt: Receipt, again: Receipt) -> None:
     if again.prompt_sha256 != receipt.prompt_sha256:
-        raise ReplayError("The inputs match the receipt, but they now give another prompt.")
+        raise ReplayError(
+            f"The inputs match the receipt, but they now give another prompt, of {again.input_tokens} tokens where the "
+            f"receipt has {receipt.input_tokens}. {_why_another_prompt(receipt)}"
+        )
     if again.reply_sha256 == receipt.reply_sha256:
         return
     if not receipt.replayable:
         reason = "The receipt says that it is not replayable: it came from a server, or a batch whose kernels differ."
     elif again.model["runtime"] != receipt.model.get("runtime"):
         reason = f"It was made with another build, processor or numeric setting ({receipt.model.get('runtime')})."
+    elif shaped := sorted(receipt.inputs.keys() & {"tools", "schema", "grammar"}):
+        reason = f"The prompt is the same, so another release may have held it to its {shaped[0]} in another way."
     else:
         reason = "Its sampling settings or its reply's hash may have been edited."
     raise ReplayError(f"The reply differs from the receipt's. {reason}")
+
+
+def _why_another_prompt(receipt: Receipt) -> str:
+    if shown := sorted(receipt.inputs.keys() & {"tools", "schema", "images"}):
+        return (
+            f"Another release may have shown the model its {' and '.join(shown)} in another way, or the history has "
+            "lost the thinking behind a call."
+        )
+    return "Another release may have rendered these messages in another way."

@@ -5,8 +5,9 @@ from itertools import takewhile
 from typing import Any
 
 from turnchain.messages.history import History
-from turnchain.messages.message import Message, ToolCall
+from turnchain.messages.message import InvalidCall, Message, ToolCall
 from turnchain.messages.receipt import Receipt, State
+from turnchain.prompt.request import Logprob
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,9 +15,13 @@ class Reply:
     text: str
     thinking: str
     tool_calls: tuple[ToolCall, ...]
+    invalid_calls: tuple[InvalidCall, ...] = ()
+    """Calls that must not be run, each with the reason."""
     state: State
     parsed: Any = None
     """With a schema: the Pydantic object, or the JSON value."""
+    logprobs: tuple[Logprob, ...] | None = field(default=None, repr=False)
+    """With the option `logprobs`: one for each token written, thinking and markup included."""
     receipt: Receipt = field(repr=False)
     turn: History = field(repr=False)
     """What was answered (the question, or the latest tool results), and the answer."""
@@ -24,13 +29,23 @@ class Reply:
     """The request's messages, never trimmed, and the answer."""
 
     @classmethod
-    def of(cls, request: History, answer: Message, thinking: str, parsed: Any) -> "Reply":
+    def of(
+        cls,
+        request: History,
+        answer: Message,
+        *,
+        thinking: str,
+        parsed: Any = None,
+        logprobs: tuple[Logprob, ...] | None = None,
+    ) -> "Reply":
         assert answer.receipt
         results = list(takewhile(lambda message: message.role == "tool", reversed(request)))
         return cls(
             text=answer.content,
             thinking=thinking,
             tool_calls=answer.tool_calls,
+            invalid_calls=answer.invalid_calls,
+            logprobs=logprobs,
             state=answer.receipt.state,
             parsed=parsed,
             receipt=answer.receipt,
@@ -54,6 +69,8 @@ class Chunk(str):
 
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    invalid_calls: tuple[InvalidCall, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
     reply: Reply | None = None
 
     @property

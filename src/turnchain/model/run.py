@@ -13,6 +13,7 @@ from turnchain.errors import OutputError
 from turnchain.messages import canonical
 from turnchain.messages.message import Message
 from turnchain.messages.receipt import Receipt
+from turnchain.model.answering import CallOrAnswer
 from turnchain.model.plan import Plan
 from turnchain.model.reply import Chunk, Reply
 from turnchain.prompt.request import Delta
@@ -55,7 +56,10 @@ class Run:
             if streamed or not isinstance(event, Delta):
                 send(event)
 
-        self._cancel = self._engine.submit(task, listen)
+        if task.prompt.may_call and task.prompt.schema is not None:
+            self._cancel = CallOrAnswer(self._engine, task, listen, plan.is_answer).cancel
+        else:
+            self._cancel = self._engine.submit(task, listen)
         if self._cancelled:
             self._cancel()
         return self
@@ -101,6 +105,7 @@ class Run:
         if isinstance(event, Delta):
             chunk = Chunk(event.text)
             chunk.thinking, chunk.tool_calls = event.thinking, event.tool_calls
+            chunk.invalid_calls, chunk.logprobs = event.invalid_calls, event.logprobs
             return chunk
         try:
             if isinstance(event, BaseException):
@@ -114,18 +119,26 @@ class Run:
         return chunk
 
     def _finish(self, outcome: Outcome) -> Reply:
-        plan = self._plan
-        calls = tuple(call for delta in self._deltas for call in delta.tool_calls)
-        message = Message("assistant", "".join(delta.text for delta in self._deltas), tool_calls=calls)
+        plan, deltas = self._plan, self._deltas
+        thinking = "".join(delta.thinking for delta in deltas)
+        message = Message(
+            "assistant",
+            "".join(delta.text for delta in deltas),
+            tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+            invalid_calls=tuple(call for delta in deltas for call in delta.invalid_calls),
+            thinking=thinking,
+        )
         sampling: dict[str, Any] = dict(
             vars(plan.sampling), logit_bias={str(t): by for t, by in plan.sampling.logit_bias.items()}
         )
+        if plan.sampling.logprobs is None:
+            del sampling["logprobs"]
+        adjusted: dict[str, Any] = {"adjustments": list(dict.fromkeys([*plan.adjustments, *outcome.adjustments]))}
         receipt = Receipt(
             messages_sha256=plan.earlier.sha256 if plan.has_history else None,
             message_count=len(plan.earlier) if plan.has_history else None,
             dropped=plan.window.dropped,
             inputs=plan.inputs,
-            adjustments=plan.adjustments,
             reply_sha256=canonical.digest(message.to_dict()),
             model=dict(self._identity),
             seed=sampling.pop("seed"),
@@ -134,35 +147,35 @@ class Run:
             parallel_tool_calls=plan.template.parallel_tool_calls,
             date=plan.template.date,
             timings=self._times,
-            **vars(outcome),
+            **vars(outcome) | adjusted,
         )
         answer = replace(message, receipt=receipt, partial=outcome.state != "complete")
-        parsed = None if calls or outcome.state == "cancelled" else self._parse(answer)
-        reply = Reply.of(plan.window.source, answer, "".join(delta.thinking for delta in self._deltas), parsed)
-        if outcome.state != "cancelled":
-            self._engine.prepare(lambda: plan.likely_next(reply.history))
-        return reply
+        logprobs = None if plan.sampling.logprobs is None else tuple(one for delta in deltas for one in delta.logprobs)
+        reply = Reply.of(plan.window.source, answer, thinking=thinking, logprobs=logprobs)
+        if outcome.state == "cancelled":
+            return reply
+        self._engine.prepare(lambda: plan.likely_next(reply.history))
+        return reply if answer.tool_calls else replace(reply, parsed=self._parsed(reply))
 
-    def _parse(self, answer: Message) -> Any:
-        plan = self._plan
-        if plan.template.schema is None and not plan.template.must_call:
+    def _parsed(self, reply: Reply) -> Any:
+        """The answer that the schema asks for, in a reply that holds no good call."""
+        plan, must_call = self._plan, self._plan.template.must_call
+        if not must_call and (plan.template.schema is None or reply.invalid_calls):
             return None
-        if answer.partial:
-            raise OutputError(
+        if reply.message.partial:
+            problem = (
                 f"The reply was cut off at {plan.sampling.max_tokens} tokens, before its "
-                f"{'tool call' if plan.template.must_call else 'object'} was whole. Raise max_tokens.",
-                answer.content,
+                f"{'tool call' if must_call else 'object'} was whole. Raise max_tokens."
             )
-        if plan.template.must_call:
-            raise OutputError("A tool call was required, but the reply holds none.", answer.content)
-        try:
-            return (
-                plan.output_class.model_validate_json(answer.content)
-                if plan.output_class
-                else canonical.parse(answer.content)
-            )
-        except ValueError as error:
-            raise OutputError(f"The reply does not match its schema: {error}", answer.content) from error
+        elif must_call:
+            reasons = (call.error for call in reply.invalid_calls)
+            problem = " ".join(["A tool call was required, but the reply holds no valid one.", *reasons])
+        else:
+            try:
+                return plan.parse(reply.text)
+            except ValueError as error:
+                raise OutputError(f"The reply does not match its schema: {error}", reply.text, reply) from error
+        raise OutputError(problem, reply.text, reply)
 
 
 class _Stream:

@@ -1,16 +1,15 @@
 """Turns a rendered prompt into tokens, so that only the template's own markup becomes special tokens."""
 
-import re
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Protocol
 
+from turnchain.prompt import escaping
+from turnchain.prompt.escaping import any_of
 from turnchain.prompt.reshape import IMAGE
-from turnchain.prompt.template import ChatTemplate
+from turnchain.prompt.template import Templates
 
-# Follows each character of outside text that could begin markup. It is a lone surrogate, which no text holds.
-_OUTSIDE = "\ud800"
 _LARGE = 16_384
 
 
@@ -24,27 +23,20 @@ class Vocabulary(Protocol):
         """llama.cpp's tokens for `text`, with special tokens parsed and none added."""
 
 
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `texts`."""
-    return re.compile("(" + ("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)") + ")")
-
-
 class Encoder:
     """llama.cpp tokenizes the text between special tokens piece by piece, so each piece is tokenized once."""
 
-    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate) -> None:
+    def __init__(self, vocabulary: Vocabulary, templates: Templates) -> None:
         self._vocabulary = vocabulary
         # Other user-defined tokens (runs of spaces, HTML tags) are ordinary text to the model.
         self.special = vocabulary.control | {
             text: token
             for text, token in vocabulary.user_defined.items()
-            if len(text) > 2
-            and text == text.strip()
-            and (text in template.markers or text in template.source or "|" in text)
+            if len(text) > 2 and text == text.strip() and (templates.mention(text) or "|" in text)
         }
         self.special.pop("", None)
         self._split = any_of(self.special).split
-        guarded = self.special.keys() | template.markers
+        guarded = self.special.keys() | templates.markers
         self._guarded = any_of(guarded)
         self._openings = {text[0] for text in guarded}
         self._newline = vocabulary.tokenize("\n")
@@ -52,11 +44,7 @@ class Encoder:
         self._small, self._large = lru_cache(4096)(self._between), lru_cache(8)(self._between)
 
     def escape(self, text: str) -> str:
-        for character in self._openings:
-            if character in text:
-                text = text.replace(character, character + _OUTSIDE)
-        # Some templates delete the switch "/think" wherever it stands, and a closing tag is not one.
-        return text.replace(f"<{_OUTSIDE}/", f"<{_OUTSIDE}/{_OUTSIDE}")
+        return escaping.marked(text, self._openings)
 
     def encode(self, rendered: str) -> list["array[int]"]:
         """The tokens before, between and after the prompt's images."""
@@ -78,7 +66,8 @@ class Encoder:
 
     def _between(self, before: str, piece: str, after: str) -> "array[int]":
         """Tokenized with its neighbours, because they decide whether spaces are added or stripped."""
-        first, *rest = self._break_markup(piece)
+        # Apart, the halves of any markup in outside text are only text.
+        first, *rest = escaping.cut_inside(piece, self._guarded)
         if not rest:
             tokens = self._vocabulary.tokenize(before + first + after)
         else:
@@ -86,18 +75,6 @@ class Encoder:
             for part in (*rest[:-1], rest[-1] + after):
                 tokens += self._continue(part)
         return tokens[bool(before) : len(tokens) - bool(after)]
-
-    def _break_markup(self, piece: str) -> list[str]:
-        """Cut after the first character of any markup in outside text. Apart, the halves are only text."""
-        if _OUTSIDE not in piece:
-            return [piece]
-        stretches = piece.split(_OUTSIDE)
-        text, edges, offset = "".join(stretches), [0], 0
-        for stretch in stretches[:-1]:
-            offset += len(stretch)
-            if self._guarded.match(text, offset - 1):
-                edges.append(offset)
-        return [text[start:stop] for start, stop in zip(edges, [*edges[1:], len(text)], strict=True)]
 
     def _continue(self, text: str) -> "array[int]":
         """Tokens for text in mid-sentence, without the space that some vocabularies put before a new text."""

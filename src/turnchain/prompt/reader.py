@@ -1,122 +1,163 @@
 """Splits a reply, as it arrives, into text, thinking and tool calls."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from turnchain.errors import LimitError, MessageError
-from turnchain.messages.message import ToolCall, call_id
-from turnchain.prompt.families import THINK, Family, Thinking
+from turnchain.prompt.calls import CallChecker
+from turnchain.prompt.formats.format import ToolFormat
 from turnchain.prompt.request import Delta
+from turnchain.prompt.thinking import THINK, Thinking
+
+_NO_CALLS = ToolFormat(forms=())
 
 
 class ReplyReader:
-    """Holds back only what may still turn out to be markup or a stop string."""
+    """Holds back only what may still turn out to be markup or a stop string. Without a `format`, calls are text."""
 
     def __init__(
         self,
         *,
         thinking: Thinking = THINK,
         in_thought: bool = False,
-        family: Family | None = None,
-        tools: dict[str, Any] | None = None,
+        format: ToolFormat | None = None,
+        calls: CallChecker | None = None,
         stop: Sequence[str] = (),
-        id_seed: str = "",
     ) -> None:
-        self._thinking, self._tools, self._stop, self._id_seed = thinking, tools or {}, stop, id_seed
-        self._family = family if tools else None
-        self._openers = self._family.openers if self._family else ()
-        leading = self._family.leading if self._family else ()
-        self._leading = {text.replace("@name@", name) for text in leading for name in self._tools}
-        self._watched = (*stop, *self._openers, *thinking.frames)
+        self._thinking, self._stop = thinking, stop
+        self._format = format = format or _NO_CALLS
+        self.calls = calls or CallChecker({}, "")
+        # A call with no opener of its own can still follow text, after the markup that separates calls.
+        between = (format.between or "").lstrip()
+        heads = (head.replace("@name@", name) for head in format.unannounced for name in self.calls.tools)
+        self._separated = {between + head for head in heads if between}
+        self._watched = (*stop, *format.openers, *self._separated, *thinking.frames)
         self._state = self._in_thought if in_thought else self._at_start
-        self._buffer, self._delta, self._calls = "", Delta(), 0
-        self._skip_space, self._ending, self._may_close = in_thought, False, False
+        self._buffer, self._delta = "", Delta()
+        self._skip_space, self._ending, self._complete, self._may_close = in_thought, False, False, False
+        self._draft = ""
+        """The end of a thought, from a call's opener on. If nothing follows it, it was the call."""
         self.stopped = False
-
-    @property
-    def call_text(self) -> str | None:
-        """The tool call being written, from its opener on."""
-        return self._buffer if self._state == self._in_call else None
+        self.openings = 0
+        """How many times the reply has opened a call, or a list of calls."""
+        self.opened_with = ""
+        """The latest of those, as far as it had come when it was noticed."""
 
     def feed(self, text: str) -> Delta:
         self._buffer += text
-        self._may_close = "}" in text or ">" in text
+        self._may_close = self._ending or not self._format.last_characters.isdisjoint(text)
         self._delta = Delta()
         while self._buffer and not self.stopped and self._state():
             pass
+        if self._draft and (self._delta.text or self.calls.count):
+            self._delta.thinking, self._draft = self._delta.thinking + self._draft.rstrip(), ""
         return self._delta
 
     def finish(self, *, complete: bool) -> Delta:
-        """Release what was held back. A cut-off call is dropped; a whole but malformed one stays as text."""
-        self._ending = True
-        if self._calls and not complete and self._state != self._in_thought:
+        """Release what was held back. A cut-off call is dropped; a whole one that cannot be read is invalid."""
+        self._ending, self._complete = True, complete
+        if self.calls.count and not complete and self._state != self._in_thought:
             self._buffer = ""
         delta = self.feed("")
-        if complete and self.call_text:
-            delta.text += self._buffer
-        self._buffer = ""
-        return delta
+        draft, self._draft, self._buffer = self._draft, "", ""
+        if complete and self._format.read_call(
+            self._format.without_start(draft.lstrip()), self.calls.tools, is_all=True
+        ):
+            self._state = self._in_text
+            return delta + self.feed(draft)
+        return delta + Delta(thinking=draft.rstrip())
 
     # Each state consumes what it can, and returns True if it handed over to another.
 
     def _at_start(self) -> bool:
-        head = self._buffer.lstrip()
+        head, thinking = self._buffer.lstrip(), self._thinking
         if self._skip_space:
             self._buffer = head
-        joints = (
-            [joint.strip() for joint in (self._family.between or "", self._family.end)]
-            if self._calls and self._family
-            else []
-        )
-        markers = [self._thinking.opens, *self._leading, *filter(None, joints)]
-        marker = next((marker for marker in markers if head.startswith(marker)), None)
-        if marker is None:
-            if not self._ending and any(marker.startswith(head) for marker in markers):
-                return False
-            self._state, self._skip_space = self._in_text, False
-        elif marker == self._thinking.opens:
-            self._state, self._buffer, self._skip_space = self._in_thought, head[len(marker) :], True
-        elif marker in self._leading:
-            self._state, self._may_close = self._in_call, True
-        elif marker == joints[0] and self._family:
-            self._state, self._buffer = self._in_call, self._family.start + head[len(marker) :]
-        else:
+        markers = [thinking.opens, thinking.before_answer.lstrip()]
+        if self.calls.count:
+            markers += [*self._format.strays, (self._format.between or "").strip() * (not self._format.start)]
+        if marker := next((marker for marker in markers if marker and head.startswith(marker)), None):
             self._buffer = head[len(marker) :]
+            if marker == thinking.opens:
+                self._state, self._skip_space = self._in_thought, True
+            elif marker == markers[1]:
+                self._state, self._skip_space = self._in_text, False
+            return True
+        call = self._format.unannounced_pattern.match(head, partial=True)
+        if not self._ending and ((call and call.partial) or any(marker.startswith(head) for marker in markers)):
+            return False
+        if call and not call.partial:
+            self._buffer = head
+            self._open_call()
+        else:
+            self._state, self._skip_space = self._in_text, False
         return True
 
     def _in_thought(self) -> bool:
         if self._skip_space:
             self._buffer = self._buffer.lstrip()
             self._skip_space = not self._buffer
-        thought, marker = self._take([self._thinking.closes], hold_space=True)
-        self._delta.thinking += thought.rstrip()
-        if marker:
-            self._state, self._buffer, self._skip_space = self._at_start, self._buffer[len(marker) :], True
+        closes = self._thinking.closes
+        thought, marker = self._take([closes] if self._draft else [closes, *self._format.openers], hold_space=True)
+        if self._draft:
+            self._draft += thought
+        else:
+            self._delta.thinking += thought.rstrip()
+        if marker == closes:
+            self._state, self._skip_space = self._at_start, True
+        elif marker:
+            self._draft = thought[len(thought.rstrip()) :] + marker
+        self._buffer = self._buffer[len(marker or "") :]
         return marker is not None
 
     def _in_text(self) -> bool:
-        text, marker = self._take(self._watched, hold_space=bool(self._openers))
+        text, marker = self._take(self._watched, hold_space=bool(self._format.forms))
         if marker in self._stop:
             self.stopped = True
-        elif marker in self._openers:
-            self._state, self._may_close, text = self._in_call, True, text.rstrip()
+        elif marker in self._format.openers:
+            text = text.rstrip()
+            self._open_call()
+        elif marker in self._separated:
+            self._state, self._buffer = self._at_start, self._buffer.removeprefix((self._format.between or "").lstrip())
         elif marker:
             self._state, self._buffer = self._at_start, self._buffer[len(marker) :]
         self._delta.text += text
         return marker is not None
 
+    def _open_call(self) -> None:
+        self._state, self._may_close = self._in_call, True
+        self.openings, self.opened_with = self.openings + 1, self._buffer
+
     def _in_call(self) -> bool:
-        found = self._family.read_call(self._buffer, self._tools) if self._family and self._may_close else None
-        if found is None:
+        if not self._may_close:
             return False
-        name, arguments, end = found
-        try:
-            call = ToolCall(name, arguments, call_id(self._id_seed, self._calls, name))
-        except (MessageError, LimitError):
+        text = self._format.without_start(self._buffer)
+        if found := self._format.read_call(text, self.calls.tools, is_all=self._complete):
+            name, arguments, end = found
+            self._delta += self.calls.checked(name, arguments)
+            self._state, self._buffer = self._after_call if self._format.start else self._at_start, text[end:]
+        elif self._complete:
+            # It reaches to the next opener, so a good call after it is still found.
+            places = (at for opener in self._format.openers if (at := self._buffer.find(opener, 1)) > 0)
+            end = min((at for at in places if self._format.name_in(self._buffer[:at])), default=len(self._buffer))
+            unread, self._buffer = self._buffer[:end].rstrip(), self._buffer[end:]
+            self._delta += self.calls.invalid(self._format.name_in(text), unread, "The call cannot be read.")
+            self._state = self._at_start
+        else:
             return False
-        self._delta.tool_calls += (call,)
-        self._calls += 1
-        self._state, self._buffer, self._skip_space = self._at_start, self._buffer[end:], True
+        self._skip_space = True
+        return True
+
+    def _after_call(self) -> bool:
+        """In a list of calls, which now either ends or goes on."""
+        end = self._format.end_pattern.match(self._buffer, partial=True)
+        between = self._format.between_pattern.match(self._buffer, partial=True)
+        if end and (not end.partial or self._ending):
+            self._state, self._buffer = self._at_start, self._buffer[end.end() :]
+        elif end or (between and between.partial):
+            return False
+        elif between:
+            self._state, self._buffer, self._may_close = self._in_call, self._buffer[between.end() :], True
+        else:
+            self._state = self._at_start
         return True
 
     def _take(self, markers: Iterable[str], *, hold_space: bool) -> tuple[str, str | None]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from turnchain.messages.history import History
-from turnchain.messages.message import ToolCall
+from turnchain.messages.message import InvalidCall, ToolCall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,10 @@ class Prompt:
     messages: History = field(default_factory=History)
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: str = "auto"
-    """One of auto, any, or name:<tool>. For a choice of none, there are no tools."""
+    """One of auto, any, name:<tool>, or answer: the tools are shown, but the reply must match the schema.
+
+    For a choice of none, there are no tools.
+    """
     parallel_tool_calls: bool | None = None
     """By default, only in a format that the model was trained on. In the generic one, small models never stop."""
     schema: dict[str, Any] | None = None
@@ -35,8 +38,33 @@ class Prompt:
         }
 
     @property
+    def may_call(self) -> bool:
+        """Whether the model decides by itself."""
+        return bool(self.tools) and self.tool_choice == "auto"
+
+    @property
     def must_call(self) -> bool:
-        return bool(self.tools) and self.tool_choice != "auto"
+        return bool(self.tools) and self.tool_choice not in ("auto", "answer")
+
+    @property
+    def must_match_schema(self) -> bool:
+        return self.schema is not None and not self.callable_tools
+
+    @property
+    def has_calls(self) -> bool:
+        return any(message.tool_calls or message.role == "tool" for message in reversed(self.messages))
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token, and the natural logarithm of the probability that the model gave it, before any sampling or grammar."""
+
+    token: str
+    bytes: bytes
+    """Exact, also where the token is only a part of a character."""
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+    """The likeliest tokens at this place, best first."""
 
 
 @dataclass(slots=True)
@@ -46,6 +74,11 @@ class Delta:
     text: str = ""
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    invalid_calls: tuple[InvalidCall, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.text or self.thinking or self.tool_calls)
+        return bool(self.text or self.thinking or self.tool_calls or self.invalid_calls or self.logprobs)
+
+    def __add__(self, other: "Delta") -> "Delta":
+        return Delta(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))

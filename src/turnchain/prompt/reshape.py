@@ -6,67 +6,75 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from turnchain.messages.message import Message, call_id
-from turnchain.prompt.families import HERMES
+from turnchain.errors import LimitError, MessageError
+from turnchain.messages.message import InvalidCall, Message, ToolCall, call_id
+from turnchain.prompt import escaping, instructions
+from turnchain.prompt.formats.declared import GENERIC
+from turnchain.prompt.formats.format import ToolFormat
 from turnchain.prompt.request import Prompt
 
 Record = dict[str, Any]
+Escape = Callable[[str], str]
 IMAGE = "\ud801"
 """Stands for an image in rendered text. No message can hold a lone surrogate, so no message can forge it."""
+THINKING_BLOCK = "block"
 
 _NINE = re.compile("[a-zA-Z0-9]{9}")
-_GENERIC_TOOLS = """You can call these tools:
-{tools}
-
-To call a tool, reply with:
-<tool_call>
-{"name": "the tool's name", "arguments": {"a parameter": "its value"}}
-</tool_call>
-Its result comes back inside <tool_response>. If you need no tool, just answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Abilities:
-    """What a template can show. Each default is what an obliging one does."""
+    """What a template can show, and how it wants it. Each default is what an obliging one does."""
 
     typed_content: bool = False
-    thinking_field: bool = False
-    """Whether each reply must say what its thinking was."""
-    tools: bool = True
-    nine_character_ids: bool = False
-    parallel_calls: bool = True
-    text_with_call: bool = True
-    text_before_call: bool = True
+    image_markup: str | None = None
+    """What it writes for an image block. None if it takes no such block."""
     system: bool = True
     system_before_others: bool = True
     """Whether the system text survives when the last message is not the user's."""
     later_system: bool = True
     any_order: bool = True
     empty_reply: bool = True
+
+    thinking_key: str | None = "reasoning_content"
+    """The field that it reads a call's thinking from, or THINKING_BLOCK for a block of the content."""
+    thinking_required: bool = False
+    """Whether each reply must say what its thinking was."""
+
+    format: ToolFormat = GENERIC
+    """For whatever turnchain writes as text, because the template does not."""
+    describes_tools: bool = True
+    writes_calls: bool = True
+    shows_results: bool = True
+    arguments_as_text: bool = False
+    nine_character_ids: bool = False
+    parallel_calls: bool = True
+    text_with_call: bool = True
+    text_before_call: bool = True
     user_after_result: bool = True
+    unanswered_call: bool = True
 
 
-def reshape(prompt: Prompt, can: Abilities, escape: Callable[[str], str]) -> tuple[list[Record], list[Record]]:
+def reshape(prompt: Prompt, can: Abilities, escape: Escape) -> tuple[list[Record], list[Record]]:
     """The messages and tools to hand to the template, with all outside text passed through `escape`."""
     records = _records(prompt, can, escape)
     tools = _escaped(prompt.tools, escape)
-    if not can.tools:
-        records, tools = _tools_as_text(records, tools), []
+    if not can.writes_calls:
+        records = [_calls_as_text(record, can.format) for record in records]
     elif any("tool_calls" in record for record in records):
-        records = _simplify_calls(records, can)
-    records = _alternate(_place_system(records, can), can)
-    if not can.empty_reply:
-        records = [{**r, "content": " "} if r == {"role": "assistant", "content": ""} else r for r in records]
-    if can.thinking_field:
-        records = [
-            {**record, "reasoning_content": ""} if record["role"] == "assistant" else record for record in records
-        ]
-    if can.typed_content:
-        records = [{**record, "content": [{"type": "text", "text": record["content"]}]} for record in records]
-    return records, tools
+        records = _simplify_calls(records if can.unanswered_call else _with_all_results(records), can)
+    if not can.shows_results:
+        records = _results_as_text(records)
+    if tools and not can.describes_tools:
+        described = instructions.for_tools(tools, can.format, results_as_text=not can.shows_results)
+        records, tools = _instructed(records, described), []
+    if prompt.schema is not None and not prompt.must_call:
+        schema = _escaped(prompt.schema, escape)
+        records = _instructed(records, instructions.for_schema(schema, after_tools=bool(prompt.tools)))
+    return [_in_fields(record, can) for record in _alternate(_place_system(records, can), can)], tools
 
 
-def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+def _escaped(value: Any, escape: Escape) -> Any:
     if isinstance(value, dict):
         return {escape(key): _escaped(item, escape) for key, item in value.items()}
     if isinstance(value, list):
@@ -74,30 +82,37 @@ def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
     return escape(value) if isinstance(value, str) else value
 
 
-def _records(prompt: Prompt, can: Abilities, escape: Callable[[str], str]) -> list[Record]:
+def _records(prompt: Prompt, can: Abilities, escape: Escape) -> list[Record]:
     def identifier(text: str) -> str:
         return call_id(text) if can.nine_character_ids and not _NINE.fullmatch(text) else escape(text)
 
     def record(message: Message) -> Record:
         fields: Record = {"role": message.role, "content": escape(message.content)}
+        if message.role == "system":
+            fields["content"] = escaping.with_switches(fields["content"])
         if message.name:
             fields["name"] = escape(message.name)
-        if message.tool_calls:
+        # An invalid call is shown only beside a result that tells the model what was wrong with it.
+        if calls := [*message.tool_calls, *(_as_call(call) for call in message.invalid_calls if call.id in answered)]:
             fields["tool_calls"] = [
                 {
                     "id": identifier(call.id),
                     "type": "function",
                     "function": {"name": escape(call.name), "arguments": _escaped(call.arguments, escape)},
                 }
-                for call in message.tool_calls
+                for call in calls
             ]
-            tool_names.update((call.id, escape(call.name)) for call in message.tool_calls)
+            tool_names.update((call.id, escape(call.name)) for call in calls)
+            if message.thinking and can.thinking_key:
+                fields["thinking"] = escape(message.thinking)
         if message.tool_call_id is not None:
             fields |= {"tool_call_id": identifier(message.tool_call_id), "name": tool_names.get(message.tool_call_id)}
         return fields
 
+    messages = list(prompt.messages)
+    answered = {message.tool_call_id for message in messages}
     tool_names: dict[str, str] = {}
-    records = [record(message) for message in prompt.messages]
+    records = [record(message) for message in messages]
     # A result whose call was cut away is refused or skipped by many templates.
     for index, stray in enumerate(records):
         if stray["role"] == "tool" and not stray["name"]:
@@ -110,33 +125,85 @@ def _records(prompt: Prompt, can: Abilities, escape: Callable[[str], str]) -> li
     return records
 
 
+def _as_call(invalid: InvalidCall) -> ToolCall:
+    try:
+        return ToolCall(invalid.name or "unknown", invalid.text, invalid.id)
+    except (MessageError, LimitError):
+        return ToolCall(invalid.name or "unknown", {}, invalid.id)
+
+
 def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _tools_as_text(records: list[Record], tools: list[Record]) -> list[Record]:
-    """The generic format, for templates that ignore tools or write calls in a way that no family declares."""
+def _instructed(records: list[Record], instruction: str) -> list[Record]:
+    """`records` with `instruction` at the end of the system text."""
+    if records and records[0]["role"] == "system":
+        return [{"role": "system", "content": _joined(records[0]["content"], instruction)}, *records[1:]]
+    return [{"role": "system", "content": instruction}, *records]
+
+
+def _calls_as_text(record: Record, format: ToolFormat) -> Record:
+    if "tool_calls" not in record:
+        return record
+    calls = format.write((call["function"]["name"], call["function"]["arguments"]) for call in record["tool_calls"])
+    return {"role": "assistant", "content": _joined(record["content"], calls)}
+
+
+def _results_as_text(records: list[Record]) -> list[Record]:
     rewritten: list[Record] = []
     for index, record in enumerate(records):
         if record["role"] == "tool":
-            result = {"role": "user", "content": f"<tool_response>\n{record['content']}\n</tool_response>"}
+            text = f"<tool_response>\n{record['content']}\n</tool_response>"
             if records[index - 1]["role"] == "tool":
-                result["content"] = rewritten.pop()["content"] + "\n" + result["content"]
-            record = result
-        elif "tool_calls" in record:
-            calls = "\n".join(
-                HERMES.forms[0]
-                .replace("@name@", call["function"]["name"])
-                .replace("@args@", json.dumps(call["function"]["arguments"], ensure_ascii=False))
-                for call in record["tool_calls"]
-            )
-            record = {"role": "assistant", "content": _joined(record["content"], calls)}
+                text = f"{rewritten.pop()['content']}\n{text}"
+            record = {"role": "user", "content": text}
         rewritten.append(record)
-    if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        system = rewritten.pop(0)["content"] if rewritten and rewritten[0]["role"] == "system" else ""
-        rewritten.insert(0, {"role": "system", "content": _joined(system, _GENERIC_TOOLS.replace("{tools}", listed))})
     return rewritten
+
+
+def _with_all_results(records: list[Record]) -> list[Record]:
+    """Strict templates refuse a conversation that goes on after a call with no result."""
+    complete: list[Record] = []
+    unanswered: dict[str, str] = {}
+    for record in records:
+        if record["role"] == "tool":
+            unanswered.pop(record["tool_call_id"], None)
+        else:
+            complete += [
+                {"role": "tool", "content": instructions.NO_RESULT, "tool_call_id": id, "name": name}
+                for id, name in unanswered.items()
+            ]
+            unanswered = {call["id"]: call["function"]["name"] for call in record.get("tool_calls", ())}
+        complete.append(record)
+    return complete
+
+
+def _in_fields(record: Record, can: Abilities) -> Record:
+    """`record` with its thinking, arguments and content where this template looks for them."""
+    record = dict(record)
+    thinking, text = record.pop("thinking", ""), record["content"]
+    if not can.empty_reply and record == {"role": "assistant", "content": ""}:
+        record["content"] = text = " "
+    if can.arguments_as_text and "tool_calls" in record:
+        record["tool_calls"] = [_with_text_arguments(call) for call in record["tool_calls"]]
+    blocks: list[Record] = []
+    if thinking and can.thinking_key == THINKING_BLOCK:
+        blocks.append({"type": "thinking", "thinking": thinking})
+    elif thinking or (can.thinking_required and record["role"] == "assistant"):
+        record[can.thinking_key or "reasoning_content"] = thinking
+    if can.image_markup is not None and IMAGE in text:
+        *befores, text = text.split(IMAGE)
+        for before in befores:
+            blocks += [{"type": "text", "text": before}, {"type": "image"}] if before else [{"type": "image"}]
+    if blocks or can.typed_content:
+        record["content"] = [*blocks, {"type": "text", "text": text}]
+    return record
+
+
+def _with_text_arguments(call: Record) -> Record:
+    text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": text}}
 
 
 def _simplify_calls(records: list[Record], can: Abilities) -> list[Record]:

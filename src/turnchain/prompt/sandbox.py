@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jinja2 import TemplateSyntaxError, nodes
+from jinja2 import ChainableUndefined, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -83,9 +83,22 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Missing(ChainableUndefined):
+    """As in llama.cpp, a field that a tool lacks, such as a parameter's description, adds nothing to a text."""
+
+    def _added_to(self, other: Any) -> Any:
+        return other if isinstance(other, str) else self._fail_with_undefined_error()
+
+    __add__ = __radd__ = _added_to  # type: ignore[assignment]
+
+
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
     concat = staticmethod(_join)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Kimi's templates keep a queue. Each list that a template can reach is a copy."""
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         a, b = (abs(side) if isinstance(side, int | float) else len(side) for side in (left, right))
@@ -104,7 +117,8 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    # Filters such as `map` give generators, which llama.cpp's Jinja writes as lists.
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **layout)
 
 
 def _raise(message: str) -> None:
@@ -113,7 +127,11 @@ def _raise(message: str) -> None:
 
 # Folding constants would run a template's own expressions at compile time, outside the limits.
 _ENVIRONMENT = _Environment(
-    trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, _Generation]
+    trim_blocks=True,
+    lstrip_blocks=True,
+    optimized=False,
+    undefined=_Missing,
+    extensions=[loopcontrols, _Generation],
 )
 _ENVIRONMENT.filters |= {name: _bounded(_ENVIRONMENT.filters[name]) for name in _GROWING & _ENVIRONMENT.filters.keys()}
 _ENVIRONMENT.filters |= {"tojson": _to_json, "_checked": _checked}

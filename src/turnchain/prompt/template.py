@@ -1,150 +1,137 @@
-"""A model's chat template, and what it turns out to be able to show."""
+"""A model's chat template: makes the prompt, and knows how the reply to it is to be read and held."""
 
 import datetime
+import json
 import re
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
-from turnchain.errors import TemplateError, TemplateTimeoutError
-from turnchain.messages.history import History
-from turnchain.messages.message import Message, ToolCall
-from turnchain.prompt.families import FAMILIES, HERMES, THINK, THINKING, Family, Stage, Thinking
+from turnchain.prompt import escaping
+from turnchain.prompt.calls import CallChecker
+from turnchain.prompt.formats.format import ToolFormat
+from turnchain.prompt.grammar.replies import ReplyGrammar
+from turnchain.prompt.probing import Probe
 from turnchain.prompt.reader import ReplyReader
 from turnchain.prompt.request import Prompt
-from turnchain.prompt.reshape import Abilities, reshape
+from turnchain.prompt.reshape import IMAGE, Abilities, Escape, reshape
 from turnchain.prompt.sandbox import check_length, compile_template
+from turnchain.prompt.thinking import THINK, Stage, thinking_of
 
 _TAG = re.compile(r"</?[\w|｜▁:\"]+>|</?(?:function|parameter)=|\[/?[A-Z_]{3,}\]")  # noqa: RUF001
-_ARGUMENTS = {"probe_key": "probe value"}
-_PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
-_TOOL = {
-    "type": "function",
-    "function": {"name": "probe_tool", "description": "probe_about", "parameters": _PARAMETERS},
-}
+_ENDING = 128
 
 
 class ChatTemplate:
-    """Templates declare nothing about themselves, so each ability is found by rendering a small conversation."""
-
     def __init__(self, source: str, *, bos: str = "", eos: str = "") -> None:
         self.source = source
-        self._render = compile_template(source)
+        self._run = compile_template(source)
         self._constants: dict[str, Any] = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
-        self.thinking: Thinking = next((kind for kind in THINKING if (kind.sign or kind.opens) in source), THINK)
-        self.thinks = self.thinking is not THINK or THINK.opens in source or self.thinking.closes in source
+        self.thinking = thinking_of(source)
+        self.thinks = self.thinking.opens != THINK.opens or THINK.opens in source or THINK.closes in source
+        self._probe = Probe(self._render_as, self.thinking)
 
-    def render(self, prompt: Prompt, escape: Callable[[str], str] = str, can: Abilities | None = None) -> str:
-        check_length(prompt.messages.tip.weight // 4)
-        messages, tools = reshape(prompt, can or self.abilities, escape)
-        day = datetime.datetime.fromisoformat(prompt.date)
-        variables: dict[str, Any] = {"tools": tools} if tools else {}
-        # FireFunction's template fails without these two.
-        variables |= {"functions": "", "datetime": day.strftime("%b %d %Y")}
-        # The time of day is left at midnight: it would change the prompt on every call.
-        variables |= {**self._constants, "strftime_now": day.strftime, **prompt.options, "messages": messages}
-        return self._render(**variables)
+    @cached_property
+    def _own_tools(self) -> Abilities | None:
+        return self._probe.with_own_tools(nine_character_ids="[TOOL_CALLS]" in self.source)
 
-    def stage(self, rendered: str) -> Stage:
-        """How far the prompt itself has taken the reply."""
-        thinking, ending = self.thinking, rendered[-128:].rstrip()
-        if ending.endswith(thinking.opens):
-            return "in thought"
-        if thinking.before_answer and ending.endswith(thinking.before_answer):
-            return "in answer"
-        return "may think" if self.thinks and not ending.endswith(thinking.closes) else "past thought"
+    @property
+    def native_tools(self) -> bool:
+        return self._own_tools is not None
+
+    @property
+    def abilities(self) -> Abilities:
+        return self._own_tools or self._probe.for_text
+
+    @property
+    def format(self) -> ToolFormat:
+        return self.abilities.format
+
+    @cached_property
+    def reply_markup(self) -> str:
+        """All the markup that a reply may hold."""
+        return " ".join([self.format.markup, *self.thinking.markup])
 
     @cached_property
     def markers(self) -> frozenset[str]:
         """Markup that outside text must never turn into."""
         return frozenset(_TAG.findall(f"{self.source} {self.reply_markup} <tool_response> </tool_response>"))
 
-    @cached_property
-    def reply_markup(self) -> str:
-        """All the markup that a reply may hold."""
-        family, thinking = self.family, self.thinking
-        quote = getattr(family.syntax, "QUOTE", "")
-        return " ".join([family.start, *family.forms, quote, thinking.opens, thinking.closes, *thinking.frames])
+    def render(self, prompt: Prompt, escape: Escape = str) -> str:
+        """The prompt's text, with IMAGE where each image stands."""
+        check_length(prompt.messages.tip.weight // 4)
+        text = self._render_as(prompt, self.abilities, escape)
+        if escape is not str:
+            text = escaping.with_marks_restored(text)
+        if prompt.images and self.abilities.image_markup:
+            text = text.replace(self.abilities.image_markup, IMAGE)
+        # Gemma 4 closes the model's turn after a call that came with text, and opens no other.
+        if prompt.messages and prompt.messages[-1].role == "tool" and self._closes_turn(text):
+            text += self._probe.generation_prompt(prompt.options)
+        return text
+
+    def _closes_turn(self, text: str) -> bool:
+        return bool(self._probe.turn_end.strip()) and text.endswith(self._probe.turn_end)
+
+    def _render_as(self, prompt: Prompt, can: Abilities, escape: Escape = str) -> str:
+        messages, tools = reshape(prompt, can, escape)
+        day = datetime.datetime.fromisoformat(prompt.date)
+        variables: dict[str, Any] = {"tools": tools} if tools else {}
+        # FireFunction's template takes its tools and the date under these names.
+        functions = json.dumps(tools, indent=2, ensure_ascii=False) if tools and "functools" in self.source else ""
+        variables |= {"functions": functions, "datetime": day.strftime("%b %d %Y")}
+        # The time of day is left at midnight: it would change the prompt on every call.
+        variables |= {**self._constants, "strftime_now": day.strftime, **deepcopy(prompt.options), "messages": messages}
+        return self._run(**variables)
+
+    def readable(self, rendered: str) -> str:
+        """A rendered prompt as plain text."""
+        return escaping.unmarked(rendered).replace(IMAGE, self.abilities.image_markup or "<image>")
+
+    def stage(self, rendered: str) -> Stage:
+        thinking, ending = self.thinking, rendered[-_ENDING:].rstrip()
+        if ending.endswith(thinking.opens):
+            return "in thought"
+        if thinking.before_answer and ending.endswith(thinking.before_answer):
+            return "in answer"
+        return "may think" if self.thinks and not ending.endswith(thinking.closes) else "past thought"
+
+    def grammar(self, prompt: Prompt, rendered: str) -> ReplyGrammar:
+        wanted = self.native_tools if prompt.parallel_tool_calls is None else prompt.parallel_tool_calls
+        many_calls = wanted and self.format.between is not None and not prompt.tool_choice.startswith("name:")
+        return ReplyGrammar(prompt, self.format, self.thinking, self.stage(rendered), many_calls)
+
+    def reader(self, prompt: Prompt, rendered: str, *, id_seed: str, stop: Sequence[str] = ()) -> ReplyReader:
+        is_free = prompt.schema is None and prompt.grammar is None
+        # A model that has called tools before may call them again when they are no longer offered.
+        reads_calls = prompt.callable_tools or (is_free and prompt.has_calls)
+        return ReplyReader(
+            thinking=self.thinking,
+            in_thought=self.stage(rendered) == "in thought",
+            format=self.format if reads_calls else None,
+            calls=CallChecker(prompt.callable_tools, id_seed),
+            stop=stop,
+        )
+
+
+class Templates:
+    """A model's template, and the other one that some models have for requests with tools."""
+
+    def __init__(self, source: str, tool_source: str | None, *, bos: str, eos: str) -> None:
+        self.default = ChatTemplate(source, bos=bos, eos=eos)
+        self.for_tools = ChatTemplate(tool_source, bos=bos, eos=eos) if tool_source else self.default
+
+    def choose(self, prompt: Prompt) -> ChatTemplate:
+        return self.for_tools if prompt.tools else self.default
 
     @property
-    def family(self) -> Family:
-        return self._native_family or HERMES
+    def markers(self) -> frozenset[str]:
+        return self.default.markers | self.for_tools.markers
 
-    @cached_property
-    def abilities(self) -> Abilities:
-        return self.abilities_with(tools=self._native_family is not None)
+    @property
+    def reply_markup(self) -> str:
+        return f"{self.default.reply_markup} {self.for_tools.reply_markup}"
 
-    def abilities_with(self, *, tools: bool) -> Abilities:
-        """The abilities when tool calls go through the template's own markup, or else as generic text."""
-        can = replace(self._text_abilities, tools=tools, nine_character_ids="[TOOL_CALLS]" in self.source)
-        if tools:
-            can = replace(can, parallel_calls=self._shows("U2TT", can), user_after_result=self._shows("U1TU", can))
-            can = replace(can, text_with_call=self._shows("UCT", can) and self._shows("UCTAU", can))
-            can = replace(can, text_before_call=self._shows("UA1TAU", can))
-        return can
-
-    @cached_property
-    def _text_abilities(self) -> Abilities:
-        ways = (Abilities(), Abilities(typed_content=True), Abilities(thinking_field=True))
-        if not (can := next((way for way in ways if self._shows("UAU", way)), None)):
-            self.render(self._probe("UAU"), can=Abilities())
-            raise TemplateError("This template leaves out messages, so it is not for chat. Pass one as chat_template=.")
-        can = replace(can, system=self._shows("SUAU", can), any_order=self._shows("AUUAAU", can))
-        return replace(
-            can,
-            empty_reply=self._shows("UEU", can),
-            system_before_others=self._shows("SUA", can),
-            later_system=self._shows("SSUAU", can) and self._shows("SUASU", can),
-        )
-
-    @cached_property
-    def _native_family(self) -> Family | None:
-        """The family that reads back the call which this template writes."""
-        can = replace(self._text_abilities, nine_character_ids=True)
-        if not self._shows("U1T", can) or "probe_about" not in (text := self.render(self._probe("U1T"), can=can)):
-            return None
-        reply = text[text.index("probe_0_") :]
-        for family in FAMILIES:
-            starts = [*family.openers, *(opener.replace("@name@", "probe_tool") for opener in family.leading)]
-            for start in (found.start() for opener in starts for found in re.finditer(re.escape(opener), reply)):
-                reader = ReplyReader(family=family, tools={"probe_tool": _PARAMETERS})
-                if [call.arguments for call in reader.feed(reply[start:]).tool_calls][:1] == [_ARGUMENTS]:
-                    return family
-        return None
-
-    def _shows(self, shape: str, can: Abilities) -> bool:
-        prompt = self._probe(shape)
-        try:
-            text = self.render(prompt, can=can)
-        except TemplateTimeoutError:
-            raise
-        except TemplateError:
-            return False
-        calls = sum(len(message.tool_calls) for message in prompt.messages)
-        # A template that wants typed content prints a plain list as Python would, and the other way round.
-        return (
-            all(m.content in text for m in prompt.messages)
-            and text.count("probe value") >= calls
-            and "'text'" not in text
-        )
-
-    @staticmethod
-    def _probe(shape: str) -> Prompt:
-        """S, U, A and T are roles; E is an empty reply; 1 and 2 are that many calls, and C is a call with text."""
-        messages: list[Message] = []
-        unanswered: list[ToolCall] = []
-        for index, letter in enumerate(shape):
-            text = f"probe_{index}_"
-            if letter == "T":
-                messages.append(Message("tool", text, tool_call_id=unanswered.pop(0).id))
-            elif letter == "E":
-                messages.append(Message("assistant"))
-            elif letter in "12C":
-                unanswered = [
-                    ToolCall("probe_tool", _ARGUMENTS, f"probe{index}00{n}") for n in range(1 + (letter == "2"))
-                ]
-                messages.append(Message("assistant", text * (letter == "C"), tool_calls=tuple(unanswered)))
-            else:
-                messages.append(Message({"S": "system", "U": "user", "A": "assistant"}[letter], text))
-        return Prompt(messages=History.raw(messages), tools=[_TOOL] if "T" in shape else [])
+    def mention(self, text: str) -> bool:
+        return text in self.markers or text in self.default.source or text in self.for_tools.source

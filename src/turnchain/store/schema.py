@@ -34,7 +34,12 @@ former_heads = Table(
     Column("message", String(32), nullable=False, index=True),
 )
 
-MIGRATIONS: list[Callable[[Connection], None]] = []
+
+def _allow_more_marks(connection: Connection) -> None:
+    """No table changes. The new version number keeps away releases that would take the new marks for damage."""
+
+
+MIGRATIONS: list[Callable[[Connection], None]] = [_allow_more_marks]
 """Entry n turns a version n + 1 database into version n + 2."""
 
 

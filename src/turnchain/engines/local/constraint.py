@@ -1,33 +1,56 @@
-"""Holds sampling to a grammar, with llguidance."""
+"""Holds sampling to a grammar: turnchain's own with llguidance, and a caller's GBNF with llama.cpp."""
 
 import json
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from turnchain.engines.local.candidates import Candidates
+from turnchain.engines.local.native import free_with, last_error, llama
 from turnchain.engines.local.vocabulary import Vocabulary
 from turnchain.errors import OutputError, SettingError
-from turnchain.prompt import grammar
 from turnchain.prompt.encoder import Encoder
-from turnchain.prompt.request import Prompt
-from turnchain.prompt.template import ChatTemplate
+from turnchain.prompt.grammar.lark import to_lark
+from turnchain.prompt.grammar.replies import ReplyGrammar
+from turnchain.prompt.reader import ReplyReader
 
 # Under 64 tokens a step, attention takes the same path as for a single token.
 _MOST_FORCED = 31
+# The default allows for a few dozen tools.
+_LIMITS = LLParserLimits(max_items_in_row=100_000, step_max_items=5_000_000, max_grammar_size=5_000_000)
+
+
+class Constraint:
+    """One reply's place in its grammar. This base class allows anything."""
+
+    finished = False
+    """Whether the reply is whole, and nothing may follow."""
+
+    def allows(self, token: int) -> bool:
+        return True
+
+    def forbidden(self, size: int) -> NDArray[np.bool_]:
+        return np.zeros(size, np.bool_)
+
+    def consume(self, token: int, room: int) -> list[int]:
+        """Accept `token`, and give up to `room` more that the grammar leaves no choice about."""
+        return []
+
+    def follow(self, reader: ReplyReader) -> None:
+        """Called once the reader has seen those tokens."""
 
 
 class Grammars:
-    """Compiles grammars for one model. To a grammar, the family's markup tokens are plain text."""
+    """Compiles grammars for one model. To a grammar, the tokens of a reply's markup are plain text."""
 
-    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, encoder: Encoder) -> None:
-        self._vocabulary, self._template, self._encoder = vocabulary, template, encoder
-        self.markup = {text for text in encoder.special if text in template.reply_markup}
+    def __init__(self, vocabulary: Vocabulary, reply_markup: str, encoder: Encoder) -> None:
+        self._vocabulary, self._encoder = vocabulary, encoder
+        self.markup = {text for text in encoder.special if text in reply_markup}
         self.silent = frozenset(token for text, token in vocabulary.control.items() if text not in self.markup)
         """Control tokens that mean nothing in a reply."""
         self._compiled = lru_cache(32)(self._compile)
@@ -35,28 +58,27 @@ class Grammars:
     def tokenize(self, text: str) -> list[int]:
         return self._encoder.encode_reply(text, self.markup)
 
-    def constraint(self, prompt: Prompt, rendered: str) -> "Constraint | None":
-        template = self._template
-        if prompt.tools and prompt.parallel_tool_calls is None:
-            prompt = replace(prompt, parallel_tool_calls=template.abilities.tools)
-        if prompt.must_call or prompt.schema is not None or prompt.grammar is not None:
-            text = grammar.whole_reply(prompt, template.family, template.thinking, template.stage(rendered))
-            return Constraint(self, self._compiled(text, prompt.grammar).deep_copy(), active=True)
-        if prompt.tools:
-            return Constraint(
-                self, self._compiled(grammar.from_opener(prompt, template.family), None).deep_copy(), active=False
-            )
-        return None
+    def constraint(self, grammar: ReplyGrammar) -> Constraint:
+        prompt, endings = grammar.prompt, self._vocabulary.endings
+        if prompt.grammar is not None:
+            return _Gbnf(self._vocabulary, grammar.callers_own())
+        if prompt.must_call or prompt.must_match_schema:
+            return _Held(self._compiled(to_lark(grammar.held())).deep_copy(), endings)
+        if prompt.may_call:
+            lark = lru_cache(1)(lambda: to_lark(grammar.once_opened()))
+            return _OnceOpened(lambda text: self._after(lark(), text), many_calls=grammar.many_calls)
+        return Constraint()
 
-    def _compile(self, text: str, gbnf: str | None) -> LLMatcher:
-        parts = [{"lark_grammar": text}]
-        try:
-            parts += [{"name": "answer", "lark_grammar": any_to_lark(gbnf)}] if gbnf is not None else []
-        except Exception as error:
-            raise SettingError(f"The grammar is not valid GBNF: {error}") from error
-        matcher = LLMatcher(self._tokenizer, json.dumps({"grammars": parts}), log_level=0)
+    def _after(self, lark: str, text: str) -> "_Held | None":
+        """The place in a grammar after `text`, unless `text` has already left it."""
+        matcher = self._compiled(lark).deep_copy()
+        return _Held(matcher, self._vocabulary.endings) if matcher.consume_tokens(self.tokenize(text)) else None
+
+    def _compile(self, lark: str) -> LLMatcher:
+        source = json.dumps({"grammars": [{"lark_grammar": lark}]})
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
         if matcher.is_error():
-            raise SettingError(f"The schema or grammar cannot be enforced: {matcher.get_error().splitlines()[0]}")
+            raise SettingError(f"The schema cannot be enforced: {matcher.get_error().splitlines()[0]}")
         return matcher
 
     @cached_property
@@ -75,16 +97,16 @@ class _Source(SimpleNamespace):
         return self.tokenize(data.decode())
 
 
-class Constraint:
-    """One reply's place in its grammar. An inactive one waits for the model to open a tool call."""
+class _Held(Constraint):
+    def __init__(self, matcher: LLMatcher, endings: frozenset[int]) -> None:
+        self._matcher, self._endings = matcher, endings
 
-    def __init__(self, grammars: Grammars, matcher: LLMatcher, *, active: bool) -> None:
-        self._grammars, self._matcher, self.active = grammars, matcher, active
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
 
-    def begin(self, text: str) -> bool:
-        """Take over from a call that starts with `text`. False if it has already left the grammar."""
-        self.active = self._matcher.consume_tokens(self._grammars.tokenize(text))
-        return self.active
+    def allows(self, token: int) -> bool:
+        return self.may_end if token in self._endings else self._matcher.validate_tokens([token]) == 1
 
     def forbidden(self, size: int) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -92,17 +114,66 @@ class Constraint:
         return np.unpackbits(~bits, count=size, bitorder="little").view(np.bool_)
 
     def consume(self, token: int, room: int) -> list[int]:
-        """Accept `token`, and give up to `room` more that the grammar leaves no choice about."""
         self._matcher.consume_token(token)
-        forced = self._matcher.compute_ff_tokens()[: min(room, _MOST_FORCED)]
+        forced = self._matcher.compute_ff_tokens()[: min(room, _MOST_FORCED)] if room else []
         self._matcher.consume_tokens(forced)
         self._check()
+        self.finished = self._matcher.is_stopped()
         return forced
-
-    @property
-    def finished(self) -> bool:
-        return self.active and self._matcher.is_stopped()
 
     def _check(self) -> None:
         if self._matcher.is_error():
             raise OutputError(f"The grammar could not be followed: {self._matcher.get_error().splitlines()[0]}")
+
+
+class _OnceOpened(Constraint):
+    """Holds each call that the model opens by itself, and leaves it free before and after."""
+
+    def __init__(self, hold: Callable[[str], _Held | None], *, many_calls: bool) -> None:
+        self._hold, self._many_calls = hold, many_calls
+        self._call: _Held | None = None
+        self._openings = 0
+
+    def allows(self, token: int) -> bool:
+        return not self._call or self._call.allows(token)
+
+    def forbidden(self, size: int) -> NDArray[np.bool_]:
+        return self._call.forbidden(size) if self._call else super().forbidden(size)
+
+    def consume(self, token: int, room: int) -> list[int]:
+        return self._call.consume(token, room) if self._call else []
+
+    def follow(self, reader: ReplyReader) -> None:
+        if reader.openings > self._openings:
+            self._openings, self._call = reader.openings, self._hold(reader.opened_with)
+        if self._call and self._call.may_end:
+            self._call = None
+        self.finished = not self._many_calls and not self._call and reader.calls.count > 0
+
+
+class _Gbnf(Constraint):
+    def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
+        self._vocabulary = vocabulary
+        self._sampler = (
+            llama.llama_sampler_init_grammar(vocabulary.handle, grammar.encode(), b"root") if grammar else None
+        )
+        if not self._sampler:
+            raise SettingError(f"The grammar is not valid GBNF ({last_error()}).")
+        free_with(self, llama.llama_sampler_free, self._sampler)
+
+    def allows(self, token: int) -> bool:
+        return not self._refused(Candidates(np.zeros(1, np.float32), first=token))[0]
+
+    def forbidden(self, size: int) -> NDArray[np.bool_]:
+        refused = self._refused(Candidates(np.zeros(size, np.float32)))
+        if refused.all():
+            raise OutputError("The grammar could not be followed: it allows none of this model's tokens here.")
+        return refused
+
+    def _refused(self, candidates: Candidates) -> NDArray[np.bool_]:
+        candidates.apply(self._sampler)
+        return np.isinf(candidates.logits)
+
+    def consume(self, token: int, room: int) -> list[int]:
+        llama.llama_sampler_accept(self._sampler, token)
+        return []

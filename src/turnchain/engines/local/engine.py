@@ -15,7 +15,7 @@ from turnchain.engines.local.constraint import Grammars
 from turnchain.engines.local.context import Interrupt, thread_count
 from turnchain.engines.local.guesses import Guesser
 from turnchain.engines.local.job import Job
-from turnchain.engines.local.native import llama, shared
+from turnchain.engines.local.native import has_tensor, llama, shared
 from turnchain.engines.local.pool import Pool, Track
 from turnchain.engines.local.sampler import Sampler
 from turnchain.engines.local.scheduler import Scheduler
@@ -27,10 +27,9 @@ from turnchain.engines.settings import LocalSettings
 from turnchain.errors import EngineError, ImageError, ModelClosedError, TemplateError
 from turnchain.messages.canonical import digest
 from turnchain.prompt.encoder import Encoder
-from turnchain.prompt.reader import ReplyReader
 from turnchain.prompt.request import Prompt
 from turnchain.prompt.sandbox import check_length
-from turnchain.prompt.template import ChatTemplate
+from turnchain.prompt.template import Templates
 
 if TYPE_CHECKING:
     from turnchain.engines.local.vision import Projector
@@ -50,17 +49,20 @@ class LocalEngine:
                 f"{self._path.name} has no chat template. Use the model's instruct version, or pass its Jinja "
                 "template as chat_template= (see chat_template in the maker's tokenizer_config.json)."
             )
-        self.template = ChatTemplate(source, bos=vocabulary.text(vocabulary.bos), eos=vocabulary.text(vocabulary.eos))
-        self._encoder = Encoder(vocabulary, self.template)
+        tool_source = None if settings.chat_template else vocabulary.metadata("tokenizer.chat_template.tool_use")
+        ends = {"bos": vocabulary.text(vocabulary.bos), "eos": vocabulary.text(vocabulary.eos)}
+        self.templates = templates = Templates(source, tool_source, **ends)
+        self._encoder = Encoder(vocabulary, templates)
         self._control = frozenset(vocabulary.control.values())
         self._window = settings.n_ctx or min(vocabulary.trained_length or DEFAULT_WINDOW, DEFAULT_WINDOW)
         self._facts = Facts(
             context_limit=self._window,
             sampling=vocabulary.recommended_sampling,
             vision=settings.mmproj_path is not None,
-            thinks=self.template.thinks,
+            thinks=templates.default.thinks,
+            native_tools=templates.for_tools.native_tools,
         )
-        self._grammars = grammars = Grammars(vocabulary, self.template, self._encoder)
+        self._grammars = grammars = Grammars(vocabulary, templates.reply_markup, self._encoder)
         self._piece = lru_cache(None)(lambda token: b"" if token in grammars.silent else vocabulary.piece(token))
         self._lock, self._closed = threading.Lock(), False
         self._scheduler: Scheduler | None = None
@@ -86,7 +88,7 @@ class LocalEngine:
             "engine": "local",
             "name": self._path.name,
             "fingerprint": "+".join(fingerprint.text for fingerprint in self._fingerprints),
-            "template_sha256": digest(self.template.source),
+            "template_sha256": digest(self.templates.default.source),
             "runtime": f"llama-cpp-python {llama.__version__} {digest(runtime)[:12]}",
         }
 
@@ -94,12 +96,16 @@ class LocalEngine:
         check_length(len(text))
         return self._encoder.encode_reply(text, ())
 
+    def render(self, prompt: Prompt) -> str:
+        template = self.templates.choose(prompt)
+        return template.readable(template.render(prompt, self._encoder.escape))
+
     def count(self, prompt: Prompt) -> int:
         return sum(part.cells if isinstance(part, Picture) else len(part) for part in self.encode(prompt)[1])
 
     def encode(self, prompt: Prompt) -> tuple[str, list["array[int] | Picture"]]:
         """The rendered prompt, and its runs of tokens and images."""
-        rendered = self.template.render(prompt, self._encoder.escape)
+        rendered = self.templates.choose(prompt).render(prompt, self._encoder.escape)
         first, *rest = self._encoder.encode(rendered)
         if len(rest) != len(prompt.images):
             raise TemplateError(
@@ -126,22 +132,17 @@ class LocalEngine:
         prompt_sha256 = hashlib.sha256(
             b"".join(p.sha256.encode() if isinstance(p, Picture) else p for p in parts)
         ).hexdigest()
+        template = self.templates.choose(prompt)
         job = Job(
             track=Track(self._split(parts), min(sampling.max_tokens, _EXPECTED_REPLY)),
             sampler=Sampler(sampling, self.vocabulary, ending),
-            constraint=self._grammars.constraint(prompt, rendered),
+            constraint=self._grammars.constraint(template.grammar(prompt, rendered)),
             guesser=Guesser(p for p in parts if isinstance(p, array)) if self._settings.speculate else None,
-            reader=ReplyReader(
-                thinking=self.template.thinking,
-                in_thought=self.template.stage(rendered) == "in thought",
-                family=self.template.family,
-                tools=prompt.callable_tools,
-                stop=sampling.stop,
-                id_seed=task.id_seed,
-            ),
+            reader=template.reader(prompt, rendered, id_seed=task.id_seed, stop=sampling.stop),
             piece=self._piece,
             endings=self.vocabulary.endings,
             max_tokens=sampling.max_tokens,
+            logprobs=sampling.logprobs,
             prompt_sha256=prompt_sha256,
             listener=listener,
             alone=task.alone,
@@ -166,18 +167,26 @@ class LocalEngine:
         from turnchain.engines.local.vision import Projector
 
         options = (
-            Weights.load(self._path, self._settings),
+            self._load_weights(),
             thread_count(self._settings),
             self._settings.n_gpu_layers != 0,
         )
         return shared(Projector, locate(self._settings.mmproj_path), *options)
+
+    def _load_weights(self) -> Weights:
+        # llama.cpp picks LongRoPE's factors by the size of the KV cache, which grows with the number of callers. The
+        # window must decide, so for a short one the original length is put out of the cache's reach.
+        is_short = self._window <= (self.vocabulary.original_length or 0)
+        keeps_short_factors = is_short and has_tensor(self._path, "rope_factors_long.weight")
+        overrides = ((self.vocabulary.original_length_key, 2**31 - 1),) if keeps_short_factors else ()
+        return Weights.load(self._path, self._settings, overrides)
 
     def _started(self) -> Scheduler:
         with self._lock:
             if self._closed:
                 raise ModelClosedError("The model is closed. Make a new one.")
             if self._scheduler is None:
-                settings, stop, weights = self._settings, Interrupt(), Weights.load(self._path, self._settings)
+                settings, stop, weights = self._settings, Interrupt(), self._load_weights()
                 name = digest([self._identity["fingerprint"], self._identity["runtime"]])[:32]
                 disk = Disk(settings.cache_dir, name, settings.cache_dir_bytes) if settings.cache_dir else None
                 cache = Cache(settings.cache_bytes, disk, rewinds=weights.rewinds)

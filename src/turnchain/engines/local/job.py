@@ -9,7 +9,7 @@ from turnchain.engines.local.constraint import Constraint
 from turnchain.engines.local.context import Context
 from turnchain.engines.local.guesses import Guesser
 from turnchain.engines.local.pool import Track
-from turnchain.engines.local.sampler import Sampler
+from turnchain.engines.local.sampler import Sampler, logprob_of
 from turnchain.engines.protocol import Listener, Outcome
 from turnchain.messages.receipt import State
 from turnchain.prompt.reader import ReplyReader
@@ -23,12 +23,13 @@ _HAND_OVER_SECONDS = 0.03
 class Job:
     track: Track
     sampler: Sampler
-    constraint: Constraint | None
+    constraint: Constraint
     guesser: Guesser | None
     reader: ReplyReader
     piece: Callable[[int], bytes]
     endings: frozenset[int]
     max_tokens: int
+    logprobs: int | None
     prompt_sha256: str
     listener: Listener
     alone: bool
@@ -51,31 +52,28 @@ class Job:
             self.fail(error)
 
     def _advance(self, context: Context, row: int) -> None:
-        constraint = self.constraint if self.constraint and self.constraint.active else None
-        forbidden = constraint.forbidden(context.weights.vocabulary_size) if constraint else None
-        token = self.sampler.choose(context, row, forbidden)
+        logits = None if self.logprobs is None else context.logits(row).copy()
+        token = self.sampler.choose(context, row, self.constraint)
         self.written += 1
         if token in self.endings:
             return self.finish("complete")
-        forced = constraint.consume(token, self.max_tokens - self.written) if constraint else []
+        # A token that is forced has no logits, and so no probability to report.
+        forced = self.constraint.consume(token, self.max_tokens - self.written if logits is None else 0)
         for other in forced:
             self.sampler.accept(other)
         self.written += len(forced)
         self.pending = [token, *forced]
         if self.guesser:
             self.guesser.add(self.pending)
-        if delta := self.reader.feed(self._decoder.decode(b"".join(map(self.piece, self.pending)))):
+        delta = self.reader.feed(self._decoder.decode(b"".join(map(self.piece, self.pending))))
+        if logits is not None:
+            delta.logprobs = (logprob_of(token, logits, self.logprobs or 0, self.piece),)
+        if delta:
             self._held.append(delta)
         if self._held and time.monotonic() >= self._next_hand_over:
             self._hand_over()
-        if (
-            self.constraint
-            and not constraint
-            and (opening := self.reader.call_text)
-            and not self.constraint.begin(opening)
-        ):
-            self.constraint = None
-        if self.reader.stopped or (self.constraint and self.constraint.finished):
+        self.constraint.follow(self.reader)
+        if self.reader.stopped or self.constraint.finished:
             self.finish("complete")
         elif self.written >= self.max_tokens:
             self.finish("length")

@@ -63,6 +63,20 @@ def free_with(owner: object, free: Callable[[Any], None], handle: Any) -> None:
     weakref.finalize(owner, free, handle).atexit = False
 
 
+class _ReadingOptions(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
+
+
+def has_tensor(path: Path, name: str) -> bool:
+    ggml.gguf_init_from_file.restype, ggml.gguf_find_tensor.restype = ctypes.c_void_p, ctypes.c_int64
+    if not (header := ggml.gguf_init_from_file(os.fsencode(path), _ReadingOptions(True, None))):
+        return False
+    try:
+        return bool(ggml.gguf_find_tensor(ctypes.c_void_p(header), name.encode()) >= 0)
+    finally:
+        ggml.gguf_free(ctypes.c_void_p(header))
+
+
 def load_model(owner: object, path: Path, params: Any) -> Any:
     _errors.clear()
     handle = llama.llama_model_load_from_file(os.fsencode(path), params)

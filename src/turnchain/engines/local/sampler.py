@@ -1,16 +1,20 @@
 """Chooses each token with llama.cpp's own samplers, in their usual order."""
 
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from turnchain.engines.local.candidates import Candidates
+from turnchain.engines.local.constraint import Constraint
 from turnchain.engines.local.context import Context
 from turnchain.engines.local.native import free_with, llama
 from turnchain.engines.local.vocabulary import Vocabulary
 from turnchain.engines.settings import Sampling
 from turnchain.errors import SettingError
+from turnchain.prompt.request import Logprob
 
 
 class Sampler:
@@ -43,15 +47,35 @@ class Sampler:
             for token in prompt[max(len(prompt) - (sampling.repeat_last_n or 0), 0) :]:
                 self.accept(token)
 
-    def choose(self, context: Context, row: int, forbidden: NDArray[np.bool_] | None) -> int:
+    def choose(self, context: Context, row: int, constraint: Constraint) -> int:
+        """The model's own choice, and only if the grammar refuses that, its choice among what the grammar allows."""
         logits = context.logits(row)
         if len(self._bias):
             logits[self._biased] += self._bias
-        if forbidden is not None:
-            np.putmask(logits, forbidden, -np.inf)
-        return int(llama.llama_sampler_sample(self._chain, context.handle, row) if self._chain else logits.argmax())
+        if not constraint.allows(token := self._draw(logits)):
+            np.putmask(logits, constraint.forbidden(len(logits)), -np.inf)
+            token = self._draw(logits)
+        self.accept(token)
+        return token
+
+    def _draw(self, logits: NDArray[np.float32]) -> int:
+        if not self._chain:
+            return int(logits.argmax())
+        (candidates := Candidates(logits)).apply(self._chain)
+        return candidates.selected
 
     def accept(self, token: int) -> None:
-        """Let the penalties see a token that was not sampled."""
+        """Let the penalties see a token of the prompt or the reply."""
         if self._chain:
             llama.llama_sampler_accept(self._chain, token)
+
+
+def logprob_of(token: int, logits: NDArray[np.float32], top: int, piece: Callable[[int], bytes]) -> Logprob:
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+
+    def entry(token: int, likeliest: tuple[Logprob, ...] = ()) -> Logprob:
+        return Logprob(piece(token).decode(errors="replace"), piece(token), float(logprobs[token]), likeliest)
+
+    best = np.argpartition(-logprobs, top)[:top].tolist()
+    return entry(token, tuple(map(entry, sorted(best, key=lambda other: -logprobs[other]))))

@@ -24,7 +24,7 @@ class Vocabulary:
         params = llama.llama_model_default_params()
         params.vocab_only = True
         self._model = load_model(self, path, params)
-        self._handle = handle = llama.llama_model_get_vocab(self._model)
+        self.handle = handle = llama.llama_model_get_vocab(self._model)
         if llama.llama_vocab_type(handle) == llama.LLAMA_VOCAB_TYPE_NONE:
             raise ModelLoadError(f"{path} has no vocabulary, so it is not a language model.")
         self.size: int = llama.llama_vocab_n_tokens(handle)
@@ -42,32 +42,32 @@ class Vocabulary:
         self.adds_bos: bool = llama.llama_vocab_get_add_bos(handle)
 
     def text(self, token: int | None) -> str:
-        return "" if token is None else str(llama.llama_vocab_get_text(self._handle, token).decode(errors="replace"))
+        return "" if token is None else str(llama.llama_vocab_get_text(self.handle, token).decode(errors="replace"))
 
     def tokenize(self, text: str) -> "array[int]":
         data = text.encode()
         # At worst each byte is a token; a space can turn into a three-byte sign, and one may be added.
         buffer = (ctypes.c_int32 * (3 * len(data) + 8))()
-        count = llama.llama_tokenize(self._handle, data, len(data), buffer, len(buffer), False, True)
+        count = llama.llama_tokenize(self.handle, data, len(data), buffer, len(buffer), False, True)
         return array("i", ctypes.string_at(buffer, 4 * count))
 
     def piece(self, token: int) -> bytes:
         """The bytes that `token` stands for, however many."""
         buffer = ctypes.create_string_buffer(32)
-        if (size := llama.llama_token_to_piece(self._handle, token, buffer, len(buffer), 0, True)) < 0:
+        if (size := llama.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, True)) < 0:
             buffer = ctypes.create_string_buffer(-size)
-            size = llama.llama_token_to_piece(self._handle, token, buffer, len(buffer), 0, True)
+            size = llama.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, True)
         return buffer.raw[:size]
 
     @cached_property
     def endings(self) -> frozenset[int]:
         """The tokens that end a reply."""
-        return frozenset(token for token in range(self.size) if llama.llama_vocab_is_eog(self._handle, token))
+        return frozenset(token for token in range(self.size) if llama.llama_vocab_is_eog(self.handle, token))
 
     @cached_property
     def suppressed(self) -> list[int]:
         """Tokens that the model's makers say must never be sampled."""
-        tokens = llama.llama_vocab_get_suppress_tokens(self._handle, ctypes.byref(count := ctypes.c_int32()))
+        tokens = llama.llama_vocab_get_suppress_tokens(self.handle, ctypes.byref(count := ctypes.c_int32()))
         return list(tokens[: count.value]) if count.value else []
 
     def metadata(self, key: str) -> str | None:
@@ -80,6 +80,15 @@ class Vocabulary:
     @property
     def trained_length(self) -> int | None:
         return int(self.metadata(f"{self.metadata('general.architecture')}.context_length") or 0) or None
+
+    @property
+    def original_length(self) -> int | None:
+        """The length that the model was trained on before its window was extended."""
+        return int(self.metadata(self.original_length_key) or 0) or self.trained_length
+
+    @property
+    def original_length_key(self) -> str:
+        return f"{self.metadata('general.architecture')}.rope.scaling.original_context_length"
 
     @property
     def recommended_sampling(self) -> dict[str, Any]:

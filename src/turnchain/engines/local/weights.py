@@ -13,9 +13,14 @@ from turnchain.engines.model_files import locate, shards
 from turnchain.engines.settings import LocalSettings
 from turnchain.errors import ModelLoadError
 
+Overrides = tuple[tuple[str, int], ...]
+"""Whole numbers that stand in for some of the file's metadata."""
+
 
 class Weights:
-    def __init__(self, path: Path, gpu: tuple[int, int, str, tuple[float, ...]], mmap: bool, mlock: bool) -> None:
+    def __init__(
+        self, path: Path, gpu: tuple[int, int, str, tuple[float, ...]], mmap: bool, mlock: bool, overrides: Overrides
+    ) -> None:
         params = llama.llama_model_default_params()
         params.n_gpu_layers, params.main_gpu, split_mode, shares = gpu
         params.split_mode = getattr(llama, f"LLAMA_SPLIT_MODE_{split_mode.upper()}")
@@ -24,6 +29,11 @@ class Weights:
             params.tensor_split = self._shares
         if mlock or not mmap:
             params.load_mode = llama.LLAMA_LOAD_MODE_MMAP * mmap + llama.LLAMA_LOAD_MODE_MLOCK * mlock
+        # An empty entry ends the list.
+        self._overrides = (llama.llama_model_kv_override * (len(overrides) + 1))()
+        for entry, (key, value) in zip(self._overrides, overrides, strict=False):
+            entry.tag, entry.key, entry.value.val_i64 = llama.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode(), value
+        params.kv_overrides = self._overrides
         self.handle = handle = load_model(self, path, params)
         if llama.llama_model_has_encoder(handle) or llama.llama_model_is_diffusion(handle):
             raise ModelLoadError(f"{path} is an encoder or diffusion model; turnchain runs decoder-only chat models.")
@@ -36,9 +46,9 @@ class Weights:
         self._adapters: dict[Path, Any] = {}
 
     @classmethod
-    def load(cls, path: Path, settings: LocalSettings) -> "Weights":
+    def load(cls, path: Path, settings: LocalSettings, overrides: Overrides = ()) -> "Weights":
         gpu = (settings.n_gpu_layers, settings.main_gpu, settings.split_mode, tuple(settings.tensor_split or ()))
-        return shared(cls, path, gpu, settings.use_mmap, settings.use_mlock)
+        return shared(cls, path, gpu, settings.use_mmap, settings.use_mlock, overrides)
 
     def adapter(self, lora_path: str | os.PathLike[str]) -> Any:
         """A LoRA adapter, which llama.cpp frees with the model."""

@@ -78,6 +78,17 @@ class Client:
         except CancelledError:
             raise ModelClosedError("The model was closed during this request.") from None
 
+    def tokens(self, text: str, **options: bool) -> list[Any]:
+        tokens = self.call("/tokenize", {"content": text, **options}).get("tokens")
+        if not isinstance(tokens, list):
+            raise ServerError("llama-server's /tokenize gave no list of tokens.")
+        return tokens
+
+    def pieces(self, text: str, special: bool) -> set[str]:
+        """The texts of the tokens in `text`, with control tokens parsed or not."""
+        tokens = self.tokens(text, parse_special=special, with_pieces=True)
+        return {piece for token in tokens if isinstance(token, dict) and isinstance(piece := token.get("piece"), str)}
+
     @asynccontextmanager
     async def events(
         self, path: str, body: dict[str, Any], conversation: str

@@ -1,29 +1,25 @@
-"""Reads llama-server's streamed events into deltas and an outcome."""
+"""Reads llama-server's streamed events, of either endpoint, into deltas and an outcome."""
 
 from typing import Any
 
-from turnchain.engines.protocol import Listener, Outcome, Task
-from turnchain.errors import MessageError, ServerError
-from turnchain.messages.message import ToolCall, call_id, check_text
+from turnchain.engines.protocol import Listener, Outcome
+from turnchain.engines.server.escaping import ADJUSTMENT, Unescaper
+from turnchain.engines.server.requests import Request
+from turnchain.errors import ServerError
+from turnchain.messages.canonical import digest
+from turnchain.messages.message import check_text
 from turnchain.messages.receipt import State
-from turnchain.prompt.families import HERMES
-from turnchain.prompt.reader import ReplyReader
-from turnchain.prompt.request import Delta
+from turnchain.prompt.request import Delta, Logprob
 
 _STATES: dict[str, State] = {"stop": "complete", "tool_calls": "complete", "length": "length"}
 
 
 class StreamReader:
-    def __init__(self, task: Task, prompt_sha256: str, listener: Listener, *, generic_tools: bool) -> None:
-        self._task, self._prompt_sha256, self._listener = task, prompt_sha256, listener
-        tools = task.prompt.callable_tools if generic_tools else None
-        self._reader = ReplyReader(family=HERMES, tools=tools, id_seed=task.id_seed)
-        # A forced generic call arrives as a bare JSON object.
-        self._bare_call = generic_tools and task.prompt.must_call
-        if self._bare_call:
-            self._reader.feed("<tool_call>")
-        self._calls: dict[int, tuple[str, str]] = {}
-        self._sent_calls = 0
+    def __init__(self, request: Request, listener: Listener, *, logprobs: int | None) -> None:
+        self._request, self._reader, self._listener, self._logprobs = request, request.reader, listener, logprobs
+        self._unescaper = Unescaper() if request.is_escaped else None
+        self._parsed_call: tuple[int, str, str] | None = None
+        """The index, name and arguments so far of a call that the server has parsed itself."""
         self._state: State | None = None
         self.counts: dict[str, int | None] = dict.fromkeys(("input_tokens", "cached_tokens", "output_tokens"))
 
@@ -33,42 +29,58 @@ class StreamReader:
             counts = (usage.get("prompt_tokens"), timings.get("cache_n"), usage.get("completion_tokens"))
             self.counts |= {name: int(n) for name, n in zip(self.counts, counts, strict=True) if n is not None}
             for choice in event["choices"]:
-                self._read(choice.get("delta") or {})
+                self._send(self._read(choice))
                 if reason := choice.get("finish_reason"):
                     self._state = _STATES[reason]
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ServerError(f"llama-server streamed an event that makes no sense ({error!r}).") from None
 
-    def _read(self, fields: dict[str, Any]) -> None:
-        text, thinking = fields.get("content") or "", fields.get("reasoning_content") or ""
+    def _read(self, choice: dict[str, Any]) -> Delta:
+        fields = choice.get("delta") or {}
+        text, thinking = choice.get("text") or fields.get("content") or "", fields.get("reasoning_content") or ""
         check_text(text + thinking, "A reply")
-        self._send(Delta(thinking=thinking))
-        self._send(self._reader.feed(text))
+        # The token that ends the reply has no bytes.
+        entries = [entry for entry in (choice.get("logprobs") or {}).get("content", ()) if entry["bytes"]]
+        delta = Delta(thinking=thinking, logprobs=tuple(map(self._logprob, entries))) + self._reader.feed(text)
         for part in fields.get("tool_calls") or ():
-            index, function = part["index"], part.get("function") or {}
-            if index not in self._calls:
-                self._send_calls()
-            name, arguments = self._calls.get(index, ("", ""))
-            self._calls[index] = (name + (function.get("name") or ""), arguments + (function.get("arguments") or ""))
+            if self._parsed_call and self._parsed_call[0] != part["index"]:
+                delta += self._whole_call()
+            _, name, arguments = self._parsed_call or (0, "", "")
+            function = part.get("function") or {}
+            self._parsed_call = (
+                part["index"],
+                name + (function.get("name") or ""),
+                arguments + (function.get("arguments") or ""),
+            )
+        return delta
 
-    def _send(self, delta: Delta) -> None:
-        if delta:
+    def _logprob(self, entry: dict[str, Any]) -> Logprob:
+        top = tuple(map(self._logprob, entry.get("top_logprobs", ())[: self._logprobs]))
+        data = bytes(entry["bytes"])
+        return Logprob(data.decode(errors="replace"), data, float(entry["logprob"]), top)
+
+    def _whole_call(self) -> Delta:
+        call, self._parsed_call = self._parsed_call, None
+        return self._reader.calls.checked(*call[1:]) if call else Delta()
+
+    def _send(self, delta: Delta, *, is_last: bool = False) -> None:
+        if delta := self._unescaper.feed(delta, is_last=is_last) if self._unescaper else delta:
             self._listener(delta)
-
-    def _send_calls(self) -> None:
-        for number, (name, arguments) in list(enumerate(self._calls.values()))[self._sent_calls :]:
-            self._send(Delta(tool_calls=(ToolCall(name, arguments, call_id(self._task.id_seed, number, name)),)))
-            self._sent_calls += 1
 
     def finish(self, *, cancelled: bool) -> None:
         state = "cancelled" if cancelled else self._state
         if state is None:
             raise ServerError("llama-server ended the stream without saying that the reply was finished.")
-        if state == "complete":
-            self._send(self._reader.feed("</tool_call>" * self._bare_call))
-            try:
-                self._send_calls()
-            except MessageError as error:
-                raise ServerError(f"llama-server sent a malformed tool call: {error}") from None
-        self._send(self._reader.finish(complete=state == "complete"))
-        self._listener(Outcome(state=state, prompt_sha256=self._prompt_sha256, replayable=False, **self.counts))
+        last = self._whole_call() if state == "complete" else Delta()
+        self._send(last + self._reader.finish(complete=state == "complete"), is_last=True)
+        self._listener(
+            Outcome(
+                state=state,
+                prompt_sha256=digest(self._request.prompt),
+                replayable=False,
+                adjustments=(ADJUSTMENT,) * self._request.is_escaped,
+                input_tokens=self.counts["input_tokens"],
+                cached_tokens=self.counts["cached_tokens"],
+                output_tokens=self.counts["output_tokens"],
+            )
+        )

@@ -1,0 +1,34 @@
+"""What turnchain itself tells a model: the schema of its answer, and the tools that its template cannot describe."""
+
+import json
+from typing import Any
+
+from turnchain.prompt.formats.format import ToolFormat
+
+NO_RESULT = "This call was not run, so it has no result."
+
+
+def for_tools(tools: list[dict[str, Any]], format: ToolFormat, *, results_as_text: bool) -> str:
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = format.write([("the tool's name", {"a parameter": "its value"})])
+    results = "Its result comes back inside <tool_response>. " * results_as_text
+    return (
+        f"You can call these tools:\n{listed}\n\nTo call a tool, reply with:\n{example}\n"
+        f"{results}If you need no tool, just answer."
+    )
+
+
+def for_schema(schema: dict[str, Any], *, after_tools: bool) -> str:
+    written = json.dumps(_without_titles(schema), ensure_ascii=False)
+    lead = "Call tools as needed. Then give your final answer" if after_tools else "Answer"
+    return f"{lead} with JSON that matches this JSON Schema:\n{written}"
+
+
+def _without_titles(schema: Any, name: str = "") -> Any:
+    """Pydantic gives each field a title that only repeats its name."""
+    if isinstance(schema, list):
+        return [_without_titles(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    repeats = schema.get("title") in (name, name.replace("_", " ").title())
+    return {key: _without_titles(value, key) for key, value in schema.items() if not (repeats and key == "title")}
