@@ -6,6 +6,8 @@ from benchmarks.harness import Report
 NAMES = [
     "trimming",
     "structured",
+    "extraction",
+    "tool_calls",
     "batch",
     "resume",
     "stream",

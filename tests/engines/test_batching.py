@@ -126,3 +126,14 @@ def test_the_pool_stops_growing_under_a_steady_load_and_shrinks_after_it(monkeyp
         time.sleep(0.02)
     after = model.generate(question)
     assert sizes[-1] == 256 and after.text == before.text and after.receipt.cached_tokens > 100
+
+
+@pytest.mark.parametrize("make", ["phi3"], indirect=True)
+@pytest.mark.parametrize("n_ctx", [1024, 2048], ids=["short factors", "long factors"])
+def test_a_longrope_model_gives_the_lone_reply_when_the_pool_grows(make, n_ctx):
+    prompts = [words(300, n) for n in range(3)]
+    together, alone = (make(n_ctx=n_ctx, parallel=n, temperature=0, max_tokens=30) for n in (3, 1))
+    assert [reply.text for reply in together.batch(prompts)] == [alone.generate(prompt).text for prompt in prompts]
+    assert together.engine()._scheduler._pool.context.cells > 1024
+    other = make(n_ctx=3072 - n_ctx, temperature=0, max_tokens=30)
+    assert other.generate(prompts[0]).text != alone.generate(prompts[0]).text

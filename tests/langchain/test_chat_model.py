@@ -4,18 +4,20 @@ from langchain.agents.middleware import wrap_model_call
 from langchain.agents.structured_output import ProviderStrategy
 from langchain_core.caches import InMemoryCache
 from langchain_core.exceptions import OutputParserException
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnablePassthrough
 from langchain_core.tools import tool
 from pydantic import ValidationError
 
 from tests.model.test_contract import CAPITALS, QUESTIONS
 from tests.model.test_local import CALL
+from tests.support import upstream
 from tests.support.samples import ADD, City, words
 from turnchain import History
 from turnchain.engines.local.engine import LocalEngine
 from turnchain.engines.local.pool import Pool
 from turnchain.errors import SettingError
-from turnchain.langchain import ChatLlamaCpp, TrimMiddleware
+from turnchain.langchain import ChatLlamaCpp, Generate, TrimMiddleware
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +32,7 @@ def test_langchain_communitys_arguments_work(gguf):
     assert llm.core._engine is None
     message = llm.invoke("Hi")
     assert (message.text, message.response_metadata["receipt"]["sampling"]["repeat_last_n"]) == ("yes", 32)
-    for unsupported, error in (({"logprobs": 5}, SettingError), ({"n_cxt": 5}, ValidationError)):
+    for unsupported, error in (({"echo": True}, SettingError), ({"n_cxt": 5}, ValidationError)):
         with pytest.raises(error):
             ChatLlamaCpp(model_path=gguf, **unsupported)
 
@@ -142,3 +144,32 @@ def test_threads_share_langchains_reply_cache(gguf, received):
     for thread in "ab":
         llm.invoke("Hi", {"configurable": {"thread_id": thread}})
     assert len(received) == 1
+
+
+def test_logprobs_are_where_langchain_keeps_them(gguf):
+    llm = ChatLlamaCpp(model_path=gguf, max_tokens=3, temperature=0, prepare=False)
+    first, *rest = llm.stream("Hi", logprobs=True, top_logprobs=2)
+    for message in (
+        sum(rest, first),
+        llm.invoke("Hi", logprobs=2),
+        llm.model_copy(update={"logprobs": 2}).invoke("Hi"),
+    ):
+        entries = message.response_metadata["logprobs"]["content"]
+        assert "".join(entry["token"] for entry in entries) == message.text
+        assert [len(entry["top_logprobs"]) for entry in entries] == [2] * 3
+    assert Generate(llm, logprobs=2).invoke("Hi").logprobs == llm.core.generate("Hi", logprobs=2).logprobs
+
+
+def test_thinking_and_invalid_calls_come_back_to_the_model_through_langchain_and_a_file(gguf, script, tmp_path):
+    llm = ChatLlamaCpp(model_path=gguf, chat_template=upstream.template("Qwen-Qwen3-0.6B"), max_tokens=60)
+    script(llm.core, '<think>MUSING</think><tool_call>\n{"name": "erase", "arguments": {"all": true}}\n</tool_call>')
+    first, *rest = llm.bind_tools([ADD]).stream("Go.")
+    for message in (sum(rest, first), llm.bind_tools([ADD]).invoke("Go.")):
+        (invalid,) = message.invalid_tool_calls
+        History.of(["Go.", message, ToolMessage("No such tool.", tool_call_id=invalid["id"])]).save(tmp_path / "a.json")
+        history = History.load(tmp_path / "a.json")
+        assert not message.tool_calls and "No tool is named 'erase'" in history[1].invalid_calls[0].error
+        for shape in (history, history.to_langchain(), history.to_llamaindex()):
+            assert 'MUSING\n</think>\n\n<tool_call>\n{"name": "erase", "arguments": {"all": true}}' in llm.core.render(
+                shape
+            )

@@ -172,9 +172,9 @@ class Steered(LlamaCPP):
 
     def _prepare_chat_with_tools(self, *arguments, **options):
         request = super()._prepare_chat_with_tools(*arguments, **options)
-        return request | {
-            "tool_choice": "read_page" if sum(m.role == "tool" for m in request["messages"]) < 6 else "none"
-        }
+        if sum(m.role == "tool" for m in request["messages"]) < 6:
+            return request | {"tool_choice": "read_page"}
+        return request | {"tool_choice": "none", "grammar": 'root ::= "Done."'}
 
 
 async def test_a_function_agent_outgrows_its_window_and_its_context_serialises(gguf):
@@ -260,3 +260,10 @@ def test_a_memory_on_a_store_saves_whole_turns_and_follows_other_writers(llm, st
     before = store.load("t")
     memory.reset()
     assert len(before) == 12 and store.load("t") == History() and store.find(before.sha256) == before
+
+
+def test_logprobs_are_where_llamaindex_keeps_them(llm):
+    *_, streamed = llm.stream_chat([ChatMessage("Hi")], logprobs=True, top_logprobs=2)
+    for response in (streamed, llm.complete("Hi", logprobs=2)):
+        assert "".join(place[0].token for place in response.logprobs) == llm.complete("Hi").text
+        assert {len(place) for place in response.logprobs} == {2}

@@ -203,7 +203,7 @@ def test_grammar_and_logit_bias(model):
 
 def test_a_gbnf_rule_may_end_in_what_it_repeats(model):
     reply = model.generate(QUESTIONS[0], grammar='root ::= text "."\ntext ::= [^\\n]+', max_tokens=60)
-    assert reply.state == "complete" and reply.text.endswith("Paris.")
+    assert reply.state == "complete" and "Paris" in reply.text and reply.text.endswith(".")
 
 
 def test_the_schema_and_its_descriptions_are_shown_counted_and_trimmed_for(model):

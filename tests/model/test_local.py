@@ -8,6 +8,7 @@ import pytest
 from tests.support import tiny, upstream
 from tests.support.samples import ADD, FORGERY, SHOTS, png, python, step
 from turnchain import History, Model, Profile, assemble
+from turnchain.engines.local.engine import LocalEngine
 from turnchain.engines.local.weights import Weights
 from turnchain.errors import ImageError, LimitError, ModelLoadError, SettingError, TemplateError
 
@@ -97,7 +98,8 @@ def test_parallel_calls_have_their_own_ids_and_a_cut_off_one_leaves_no_markup(mo
 def test_a_call_that_the_model_opens_by_itself_is_held_to_the_schema(model, monkeypatch):
     from turnchain.engines.local.sampler import Sampler
 
-    opening, choose = model.tokenize("<tool_call>"), Sampler.choose
+    opening, choose = model.tokenize('<tool_call>\n{"name": "add",'), Sampler.choose
+    monkeypatch.setattr("turnchain.engines.local.constraint._MOST_FORCED", 0)
     monkeypatch.setattr(Sampler, "choose", lambda *arguments: opening.pop(0) if opening else choose(*arguments))
     (call,) = model.generate("Hello!", tools=[ADD], parallel_tool_calls=False, max_tokens=99).tool_calls
     assert [type(value) for value in call.arguments.values()] == [int, int]
@@ -227,3 +229,25 @@ def test_the_first_token_is_not_held_and_held_ones_arrive_as_the_same_chunks(mod
     stream.cancel()
     assert first + "".join(stream) == stream.reply.text
     assert stream.reply.state == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "city", "runs"),
+    [
+        ("Z\\u00fcrich", "", "Zürich", 1),
+        ("Z\\u00f6rich", "Zürich", "Zürich", 2),
+        ("Gen\\u00e8ve", "Geneve", "Genève", 2),
+        ("Genève", "", "Genève", 1),
+    ],
+)
+def test_an_escaped_word_gives_way_only_to_one_of_the_turns_own(model, script, monkeypatch, first, second, city, runs):
+    cities, submit = [first, second], LocalEngine.submit
+
+    def scripted(engine, task, listener):
+        script(model, '<tool_call>\n{"name": "go", "arguments": {"to": "' + cities.pop(0) + '"}}\n</tool_call>')
+        return submit(engine, task, listener)
+
+    monkeypatch.setattr(LocalEngine, "submit", scripted)
+    tool = {"name": "go", "parameters": {"properties": {"to": {"type": "string"}}}}
+    (call,) = model.generate("Go to Zürich, or somewhere near.", tools=[tool], max_tokens=60).tool_calls
+    assert (call.arguments["to"], 2 - len(cities)) == (city, runs)

@@ -78,3 +78,14 @@ def test_an_edited_or_unknown_receipt_is_noticed(model):
     for change in ({"receipt_version": 2}, {"seed": "x"}, {"dropped": [3]}):
         with pytest.raises(SnapshotError):
             model.replay({**reply.receipt, **change}, reply.history)
+
+
+def test_a_receipt_whose_prompt_has_changed_since_says_so(model):
+    old = model.generate("Describe Paris.", schema=City, max_tokens=80).receipt.to_dict()
+    # The first release did not show the schema, so its prompt was the bare question's.
+    bare = model.generate("Describe Paris.", max_tokens=1).receipt
+    old |= {"prompt_sha256": bare.prompt_sha256, "input_tokens": bare.input_tokens}
+    with pytest.raises(
+        ReplayError, match=rf"another prompt.*receipt has {bare.input_tokens}.*shown the model its schema"
+    ):
+        model.replay(old, "Describe Paris.", schema=City)

@@ -8,13 +8,13 @@ import pytest
 
 from tests.support import upstream
 from tests.support.formats import NATIVE, calls_of, passes, read, shipped
-from turnchain import Model
+from turnchain import History, Model
 from turnchain.cli.starter import starter_model
 from turnchain.engines.local.constraint import _Gbnf
 from turnchain.messages.tools import read_tools
 from turnchain.prompt.formats.arguments import JsonObject, Keywords, MarkedObject
 from turnchain.prompt.grammar.gbnf import to_gbnf
-from turnchain.prompt.request import Prompt
+from turnchain.prompt.request import Delta, Prompt
 from turnchain.prompt.validation import problem
 
 NODE = {
@@ -202,7 +202,7 @@ def test_a_wrong_type_choice_or_key_is_not_let_through(name, choice):
         assert verdicts(template, prompt, text) == (arguments is good,) * 2, text
 
 
-HERMES = "Qwen-Qwen3-0.6B"
+HERMES, PLAIN = "Qwen-Qwen3-0.6B", "microsoft-Phi-3.5-mini-instruct"
 CALL = '<tool_call>\n{"name": "trip", "arguments": {}}\n</tool_call>'
 
 
@@ -243,8 +243,32 @@ def test_a_forced_call_is_to_a_tool_that_was_offered_and_a_single_one_ends_the_r
     ],
 )
 def test_a_wrong_value_is_not_bent_into_a_valid_one_but_refused_whole(schema, text):
-    assert verdicts(shipped(HERMES), Prompt(schema=schema), text) == (True, True)
+    assert verdicts(shipped(PLAIN), Prompt(schema=schema), text) == (True, True)
     assert problem(json.loads(text), schema)
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_an_answer_that_is_asked_for_as_a_tools_arguments_is_read_as_the_answer(thinks):
+    template, schema = shipped(HERMES), {"title": "A trip", "properties": {"to": {"description": "Where."}}}
+    prompt = Prompt(messages=History("Hi"), schema=schema, options={"enable_thinking": thinks})
+    rendered, head = template.render(prompt), '<tool_call>\n{"name": "A_trip", "arguments":'
+    assert '"Where."' in rendered and rendered.endswith(head) != thinks
+    reply = f"<think>Hmm.</think>\n\n{head}" * thinks + ' {"to": "}\\""}}\n'
+    assert passes(engine(), engine()._grammars.constraint(template.grammar(prompt, rendered)), reply)
+    reader = template.reader(prompt, rendered, id_seed="")
+    assert sum(map(reader.feed, reply), Delta()) == Delta(text='{"to": "}\\""}', thinking="Hmm." * thinks)
+
+
+@pytest.mark.parametrize(("written", "meant"), [('{"a": 117', "}"), ('{"a": "Oslo', '"}')])
+def test_a_model_that_closes_an_object_too_soon_is_not_made_to_prolong_its_value(written, meant):
+    schema = {"properties": {"a": {}, "b": {}}, "required": ["a", "b"]}
+    constraint = engine()._grammars.constraint(shipped(PLAIN).grammar(Prompt(schema=schema), ""))
+    for token in model().tokenize(written):
+        constraint.consume(token, 0)
+    (refused,) = model().tokenize(meant)
+    allowed = (~constraint.forbidden(engine().vocabulary.size, refused)).nonzero()[0]
+    assert not constraint.allows(refused)
+    assert {engine().vocabulary.piece(token)[:1] for token in allowed} == {meant[:1].replace("}", ",").encode()}
 
 
 MANY = {f"k{n}": {"type": "integer"} for n in range(70)}
@@ -280,7 +304,7 @@ MANY = {f"k{n}": {"type": "integer"} for n in range(70)}
 )
 def test_odd_schemas_loosen_only_what_cannot_be_held(schema, right, wrong):
     for value in (right, wrong):
-        assert verdicts(shipped(HERMES), Prompt(schema=schema), json.dumps(value)) == (value is right,) * 2
+        assert verdicts(shipped(PLAIN), Prompt(schema=schema), json.dumps(value)) == (value is right,) * 2
         assert (problem(value, schema) is None) == (value is right)
 
 

@@ -181,13 +181,14 @@ def test_migrations_run_once_in_a_transaction_and_a_newer_store_is_refused(store
     def add_column(connection):
         connection.execute(text("ALTER TABLE turnchain_heads ADD COLUMN note TEXT"))
 
-    monkeypatch.setattr(schema, "MIGRATIONS", [add_column, add_column])
+    released = schema.MIGRATIONS
+    monkeypatch.setattr(schema, "MIGRATIONS", [*released, add_column, add_column])
     with pytest.raises(StoreError):
         Store(store_url)
-    monkeypatch.setattr(schema, "MIGRATIONS", [add_column])
+    monkeypatch.setattr(schema, "MIGRATIONS", [*released, add_column])
     assert Store(store_url).load("a") == Store(store_url).load("a") == SHOTS
-    monkeypatch.setattr(schema, "MIGRATIONS", [])
-    with pytest.raises(StoreError, match="version 2, newer"):
+    monkeypatch.setattr(schema, "MIGRATIONS", released)
+    with pytest.raises(StoreError, match="version 3, newer"):
         Store(store_url)
 
 

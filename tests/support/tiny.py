@@ -95,7 +95,7 @@ def model(architecture="llama", vocabulary=None, *, added=(), tool_template=None
         writer.add_feed_forward_length(WIDTH)
         writer.add_block_count(len(layers))
         writer.add_head_count(HEADS * (architecture != "mamba"))
-        writer.add_head_count_kv([HEADS * ("attn_q" in layer) for layer in layers])
+        writer.add_head_count_kv([HEADS * ("attn_output" in layer) for layer in layers])
         writer.add_layer_norm_rms_eps(1e-5)
         for key, value in _KEYS.get(architecture, {}).items():
             writer.add_uint32(f"{architecture}.{key}", value)

@@ -78,9 +78,20 @@ def arguments_in_each_framework(chat, llm, tool, question):
     return [call["args"], selection.tool_kwargs]
 
 
-def test_an_escaped_letter_arrives_as_that_letter(chat, llm):
-    found = arguments_in_each_framework(chat, llm, get_weather, "What is the weather in Zürich?")
-    assert found == [{"city": "Zürich"}] * 2 and chat.core.facts.native_tools
+BADLY_ESCAPED = pytest.mark.xfail(reason="Granite misspells it with escapes and without, and nothing is guessed.")
+
+
+@pytest.mark.parametrize("city", ["Zürich", "Düsseldorf", "Genève", "東京", pytest.param("Malmö", marks=BADLY_ESCAPED)])
+def test_a_name_with_an_escaped_letter_arrives_whole(chat, llm, city):
+    found = arguments_in_each_framework(chat, llm, get_weather, f"What is the weather in {city}?")
+    assert found == [{"city": city}] * 2 and chat.core.facts.native_tools
+
+
+def test_it_arrives_whole_in_a_streamed_answer_too_and_replays(granite_path):
+    with Model(granite_path, n_ctx=1024, temperature=0, max_tokens=60) as model:
+        stream = model.stream("It is 21 degrees in Zürich.", schema=Answer)
+        assert Answer.model_validate_json("".join(stream)) == Answer(city="Zürich", degrees=21)
+        assert model.replay(stream.reply.receipt, stream.reply.history, schema=Answer).text == stream.reply.text
 
 
 def test_no_argument_is_lost_to_the_order_of_the_keys(chat, llm):

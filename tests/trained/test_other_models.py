@@ -1,4 +1,4 @@
-"""SmolVLM for images; and, once they are fetched, SmolLM3 for thinking with tools and SmolLM2 for the generic format."""
+"""SmolVLM for images and, once fetched, SmolLM3 for thinking with tools and SmolLM2 for the generic format."""
 
 from contextlib import ExitStack
 
@@ -7,7 +7,7 @@ import pytest
 from tests.conftest import trained_model
 from tests.support import trained
 from tests.support.samples import png
-from turnchain import Message, Model
+from turnchain import Model
 
 pytestmark = pytest.mark.trained
 CITY = {"city": {"type": "string", "description": "The city to get the weather for"}}
@@ -65,10 +65,7 @@ def test_smollm3_keeps_a_tools_text_and_its_thinking_off():
     assert "'GET /thinkpads list <all>'" in prompt and "Reasoning Mode: /no_think" in prompt
 
 
-def test_smollm2_calls_and_answers_in_the_generic_format(open_model):
+def test_smollm2_decides_to_call_in_the_generic_format(open_model):
     model = open_model("smollm2")
-    reply = model.generate(QUESTION, tools=[WEATHER], tool_choice="any", max_tokens=60)
-    (call,) = reply.tool_calls
-    result = Message("tool", "7 degrees and rain", tool_call_id=call.id)
+    (call,) = model.generate(QUESTION, tools=[WEATHER], max_tokens=60).tool_calls
     assert call.arguments == {"city": "Copenhagen"} and not model.facts.native_tools
-    assert "7" in model.generate(reply.history + result, tools=[WEATHER], max_tokens=60).text

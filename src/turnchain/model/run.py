@@ -13,9 +13,9 @@ from turnchain.errors import OutputError
 from turnchain.messages import canonical
 from turnchain.messages.message import Message
 from turnchain.messages.receipt import Receipt
-from turnchain.model.answering import CallOrAnswer
 from turnchain.model.plan import Plan
 from turnchain.model.reply import Chunk, Reply
+from turnchain.model.second_try import with_repairs
 from turnchain.prompt.request import Delta
 
 Event = Delta | Outcome | BaseException
@@ -56,10 +56,7 @@ class Run:
             if streamed or not isinstance(event, Delta):
                 send(event)
 
-        if task.prompt.may_call and task.prompt.schema is not None:
-            self._cancel = CallOrAnswer(self._engine, task, listen, plan.is_answer).cancel
-        else:
-            self._cancel = self._engine.submit(task, listen)
+        self._cancel = with_repairs(self._engine.submit, task, plan.is_answer)(task, listen)
         if self._cancelled:
             self._cancel()
         return self

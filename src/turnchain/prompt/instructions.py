@@ -1,6 +1,7 @@
 """What turnchain itself tells a model: the schema of its answer, and the tools that its template cannot describe."""
 
 import json
+import re
 from typing import Any
 
 from turnchain.prompt.formats.format import ToolFormat
@@ -19,9 +20,18 @@ def for_tools(tools: list[dict[str, Any]], format: ToolFormat, *, results_as_tex
 
 
 def for_schema(schema: dict[str, Any], *, after_tools: bool) -> str:
-    written = json.dumps(_without_titles(schema), ensure_ascii=False)
-    lead = "Call tools as needed. Then give your final answer" if after_tools else "Answer"
-    return f"{lead} with JSON that matches this JSON Schema:\n{written}"
+    # Small models copy the schema's own title into a field of that name.
+    written = json.dumps(_without_titles({key: schema[key] for key in schema if key != "title"}), ensure_ascii=False)
+    lead = "Call tools as needed. Then answer" if after_tools else "Answer"
+    return f"{lead} the user's message with JSON, using what it says, and following this JSON Schema:\n{written}"
+
+
+def as_tool(schema: dict[str, Any]) -> dict[str, Any]:
+    """The tool whose arguments are an answer that matches `schema`."""
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", str(schema.get("title") or "answer"))[:64]
+    parameters = _without_titles({key: schema[key] for key in schema if key not in ("title", "description")})
+    function = {"name": name, "description": schema.get("description", ""), "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def _without_titles(schema: Any, name: str = "") -> Any:

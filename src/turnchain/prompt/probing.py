@@ -20,7 +20,9 @@ Render = Callable[[Prompt, Abilities], str]
 
 _QUESTION, _ANSWER, _ABOUT, _MUSING, _VALUE = "probe_question", "probe_answer", "probe_about", "probe_musing", "probe v"
 _PROPERTIES = {key: {"type": "string", "description": "A key."} for key in ("probe_a", "probe_b")}
-_FUNCTION = {"name": discovery.NAME, "description": _ABOUT, "parameters": {"type": "object", "properties": _PROPERTIES}}
+_DEEP = "probe_deep"
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "$defs": {"Part": {"description": _DEEP}}}
+_FUNCTION = {"name": discovery.NAME, "description": _ABOUT, "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _THINKING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan", THINKING_BLOCK)
 _NO_GENERATION_PROMPT = {"add_generation_prompt": False}
@@ -65,6 +67,7 @@ class Probe:
         own = replace(self.for_text, describes_tools=True, writes_calls=True, shows_results=True)
         own = replace(own, nine_character_ids=nine_character_ids)
         tool_prompt = self._text(Prompt(messages=History(_QUESTION), tools=_TOOLS), own)
+        own = replace(own, shows_whole_schema=_DEEP in tool_prompt)
         ways = (own, replace(own, arguments_as_text=True))
         if not (can := next((way for way in ways if self._shows(_TOOL_STEP, way)), None)):
             if _ABOUT not in tool_prompt or not (format := declared.announced_by(tool_prompt)):

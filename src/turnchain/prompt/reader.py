@@ -1,6 +1,7 @@
 """Splits a reply, as it arrives, into text, thinking and tool calls."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from turnchain.prompt.calls import CallChecker
 from turnchain.prompt.formats.format import ToolFormat
@@ -18,6 +19,7 @@ class ReplyReader:
         *,
         thinking: Thinking = THINK,
         in_thought: bool = False,
+        is_json: bool = False,
         format: ToolFormat | None = None,
         calls: CallChecker | None = None,
         stop: Sequence[str] = (),
@@ -32,7 +34,8 @@ class ReplyReader:
         self._watched = (*stop, *format.openers, *self._separated, *thinking.frames)
         self._state = self._in_thought if in_thought else self._at_start
         self._buffer, self._delta = "", Delta()
-        self._skip_space, self._ending, self._complete, self._may_close = in_thought, False, False, False
+        self._skip_space, self._ending, self._complete, self._may_close = in_thought or is_json, False, False, False
+        self._json = _JsonEnd() if is_json else None
         self._draft = ""
         """The end of a thought, from a call's opener on. If nothing follows it, it was the call."""
         self.stopped = False
@@ -119,6 +122,8 @@ class ReplyReader:
             self._state, self._buffer = self._at_start, self._buffer.removeprefix((self._format.between or "").lstrip())
         elif marker:
             self._state, self._buffer = self._at_start, self._buffer[len(marker) :]
+        if self._json and (end := self._json.end_in(text)) is not None:
+            text, self.stopped = text[:end], True
         self._delta.text += text
         return marker is not None
 
@@ -132,7 +137,7 @@ class ReplyReader:
         text = self._format.without_start(self._buffer)
         if found := self._format.read_call(text, self.calls.tools, is_all=self._complete):
             name, arguments, end = found
-            self._delta += self.calls.checked(name, arguments)
+            self._delta += self.calls.checked(name, arguments) + Delta(escaped_calls="\\u" in text[:end])
             self._state, self._buffer = self._after_call if self._format.start else self._at_start, text[end:]
         elif self._complete:
             # It reaches to the next opener, so a good call after it is still found.
@@ -174,3 +179,24 @@ class ReplyReader:
                 end = len(buffer[:end].rstrip())
         self._buffer = buffer[end:]
         return buffer[:end], marker
+
+
+@dataclass
+class _JsonEnd:
+    """Follows a JSON value as it arrives. A bare number or word has no end but the reply's."""
+
+    depth: int = 0
+    in_string: bool = False
+    escaped: bool = False
+
+    def end_in(self, text: str) -> int | None:
+        for index, character in enumerate(text):
+            if self.in_string:
+                self.in_string = self.escaped or character != '"'
+                self.escaped = not self.escaped and character == "\\"
+            else:
+                self.in_string = character == '"'
+                self.depth += (character in "{[") - (character in "}]")
+            if character in '"}]' and not self.in_string and not self.depth:
+                return index + 1
+        return None

@@ -23,6 +23,8 @@ class Prompt:
     """By default, only in a format that the model was trained on. In the generic one, small models never stop."""
     schema: dict[str, Any] | None = None
     grammar: str | None = None
+    unicode_escapes: bool = True
+    """Whether the model may write a letter as \\u00fc in JSON."""
     images: tuple[bytes, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
@@ -76,6 +78,8 @@ class Delta:
     tool_calls: tuple[ToolCall, ...] = ()
     invalid_calls: tuple[InvalidCall, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
+    escaped_calls: int = 0
+    """How many of the calls were written with a \\u escape."""
 
     def __bool__(self) -> bool:
         return bool(self.text or self.thinking or self.tool_calls or self.invalid_calls or self.logprobs)

@@ -44,6 +44,8 @@ class Abilities:
     format: ToolFormat = GENERIC
     """For whatever turnchain writes as text, because the template does not."""
     describes_tools: bool = True
+    shows_whole_schema: bool = False
+    """Whether a tool's parameters are printed in full, and not summed up in a notation of the template's."""
     writes_calls: bool = True
     shows_results: bool = True
     arguments_as_text: bool = False

@@ -89,7 +89,7 @@ class _Missing(ChainableUndefined):
     def _added_to(self, other: Any) -> Any:
         return other if isinstance(other, str) else self._fail_with_undefined_error()
 
-    __add__ = __radd__ = _added_to  # type: ignore[assignment]
+    __add__ = __radd__ = _added_to
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -134,7 +134,8 @@ _ENVIRONMENT = _Environment(
     extensions=[loopcontrols, _Generation],
 )
 _ENVIRONMENT.filters |= {name: _bounded(_ENVIRONMENT.filters[name]) for name in _GROWING & _ENVIRONMENT.filters.keys()}
-_ENVIRONMENT.filters |= {"tojson": _to_json, "_checked": _checked}
+# Jinja's own `safe` would have the text around its value escaped for HTML.
+_ENVIRONMENT.filters |= {"tojson": _to_json, "safe": str, "_checked": _checked}
 _ENVIRONMENT.globals["raise_exception"] = _raise
 
 

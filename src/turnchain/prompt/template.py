@@ -5,11 +5,13 @@ import json
 import re
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from turnchain.prompt import escaping
+from turnchain.prompt import escaping, instructions
 from turnchain.prompt.calls import CallChecker
+from turnchain.prompt.formats.arguments import JsonObject
 from turnchain.prompt.formats.format import ToolFormat
 from turnchain.prompt.grammar.replies import ReplyGrammar
 from turnchain.prompt.probing import Probe
@@ -17,7 +19,7 @@ from turnchain.prompt.reader import ReplyReader
 from turnchain.prompt.request import Prompt
 from turnchain.prompt.reshape import IMAGE, Abilities, Escape, reshape
 from turnchain.prompt.sandbox import check_length, compile_template
-from turnchain.prompt.thinking import THINK, Stage, thinking_of
+from turnchain.prompt.thinking import THINK, Stage, Thinking, thinking_of
 
 _TAG = re.compile(r"</?[\w|｜▁:\"]+>|</?(?:function|parameter)=|\[/?[A-Z_]{3,}\]")  # noqa: RUF001
 _ENDING = 128
@@ -61,7 +63,8 @@ class ChatTemplate:
     def render(self, prompt: Prompt, escape: Escape = str) -> str:
         """The prompt's text, with IMAGE where each image stands."""
         check_length(prompt.messages.tip.weight // 4)
-        text = self._render_as(prompt, self.abilities, escape)
+        tool = self._answer_tool(prompt)
+        text = self._render_as(replace(prompt, schema=None, tools=[tool]) if tool else prompt, self.abilities, escape)
         if escape is not str:
             text = escaping.with_marks_restored(text)
         if prompt.images and self.abilities.image_markup:
@@ -69,7 +72,22 @@ class ChatTemplate:
         # Gemma 4 closes the model's turn after a call that came with text, and opens no other.
         if prompt.messages and prompt.messages[-1].role == "tool" and self._closes_turn(text):
             text += self._probe.generation_prompt(prompt.options)
+        if tool and self.stage(text) == "past thought":
+            # The space before the arguments is left to the model, since it shares a token with their first brace.
+            text += self._thinking_for(prompt).before_answer.rstrip()
         return text
+
+    def _answer_tool(self, prompt: Prompt) -> dict[str, Any] | None:
+        """A model that was trained on tools fills in an object best as the arguments of one."""
+        can, has_fields = self.abilities, prompt.schema is not None and "properties" in prompt.schema
+        is_suited = can.shows_whole_schema and isinstance(can.format.arguments, JsonObject) and not self.thinking.frames
+        return instructions.as_tool(prompt.schema or {}) if has_fields and is_suited and not prompt.tools else None
+
+    def _thinking_for(self, prompt: Prompt) -> Thinking:
+        """Where the answer is a tool's arguments, the start of that call is what stands before it."""
+        if not (tool := self._answer_tool(prompt)):
+            return self.thinking
+        return replace(self.thinking, before_answer=self.format.before_arguments(tool["function"]["name"]))
 
     def _closes_turn(self, text: str) -> bool:
         return bool(self._probe.turn_end.strip()) and text.endswith(self._probe.turn_end)
@@ -100,14 +118,18 @@ class ChatTemplate:
     def grammar(self, prompt: Prompt, rendered: str) -> ReplyGrammar:
         wanted = self.native_tools if prompt.parallel_tool_calls is None else prompt.parallel_tool_calls
         many_calls = wanted and self.format.between is not None and not prompt.tool_choice.startswith("name:")
-        return ReplyGrammar(prompt, self.format, self.thinking, self.stage(rendered), many_calls)
+        if (thinking := self._thinking_for(prompt)) is self.thinking:
+            return ReplyGrammar(prompt, self.format, thinking, self.stage(rendered), many_calls)
+        stage = "in answer" if rendered.endswith(thinking.before_answer.rstrip()) else self.stage(rendered)
+        return ReplyGrammar(prompt, self.format, thinking, stage, False, self.format.after_arguments())
 
     def reader(self, prompt: Prompt, rendered: str, *, id_seed: str, stop: Sequence[str] = ()) -> ReplyReader:
         is_free = prompt.schema is None and prompt.grammar is None
         # A model that has called tools before may call them again when they are no longer offered.
         reads_calls = prompt.callable_tools or (is_free and prompt.has_calls)
         return ReplyReader(
-            thinking=self.thinking,
+            thinking=self._thinking_for(prompt),
+            is_json=prompt.must_match_schema,
             in_thought=self.stage(rendered) == "in thought",
             format=self.format if reads_calls else None,
             calls=CallChecker(prompt.callable_tools, id_seed),

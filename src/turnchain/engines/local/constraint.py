@@ -1,6 +1,7 @@
 """Holds sampling to a grammar: turnchain's own with llguidance, and a caller's GBNF with llama.cpp."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ from turnchain.prompt.reader import ReplyReader
 _MOST_FORCED = 31
 # The default allows for a few dozen tools.
 _LIMITS = LLParserLimits(max_items_in_row=100_000, step_max_items=5_000_000, max_grammar_size=5_000_000)
+_CLOSERS = (re.compile(rb'"(?:[,}\]]|$)'), re.compile(rb"\s*[,}\])]"))
 
 
 class Constraint:
@@ -34,7 +36,8 @@ class Constraint:
     def allows(self, token: int) -> bool:
         return True
 
-    def forbidden(self, size: int) -> NDArray[np.bool_]:
+    def forbidden(self, size: int, refused: int) -> NDArray[np.bool_]:
+        """The tokens that may not take the place of the one that was `refused`."""
         return np.zeros(size, np.bool_)
 
     def consume(self, token: int, room: int) -> list[int]:
@@ -59,11 +62,11 @@ class Grammars:
         return self._encoder.encode_reply(text, self.markup)
 
     def constraint(self, grammar: ReplyGrammar) -> Constraint:
-        prompt, endings = grammar.prompt, self._vocabulary.endings
+        prompt = grammar.prompt
         if prompt.grammar is not None:
             return _Gbnf(self._vocabulary, grammar.callers_own())
         if prompt.must_call or prompt.must_match_schema:
-            return _Held(self._compiled(to_lark(grammar.held())).deep_copy(), endings)
+            return _Held(self._compiled(to_lark(grammar.held())).deep_copy(), self)
         if prompt.may_call:
             lark = lru_cache(1)(lambda: to_lark(grammar.once_opened()))
             return _OnceOpened(lambda text: self._after(lark(), text), many_calls=grammar.many_calls)
@@ -72,7 +75,7 @@ class Grammars:
     def _after(self, lark: str, text: str) -> "_Held | None":
         """The place in a grammar after `text`, unless `text` has already left it."""
         matcher = self._compiled(lark).deep_copy()
-        return _Held(matcher, self._vocabulary.endings) if matcher.consume_tokens(self.tokenize(text)) else None
+        return _Held(matcher, self) if matcher.consume_tokens(self.tokenize(text)) else None
 
     def _compile(self, lark: str) -> LLMatcher:
         source = json.dumps({"grammars": [{"lark_grammar": lark}]})
@@ -81,14 +84,25 @@ class Grammars:
             raise SettingError(f"The schema cannot be enforced: {matcher.get_error().splitlines()[0]}")
         return matcher
 
+    @property
+    def endings(self) -> frozenset[int]:
+        return self._vocabulary.endings
+
+    @cached_property
+    def closers(self) -> list[NDArray[np.bool_]]:
+        """Which tokens end a text, and which end any other value."""
+        return [np.array([bool(closer.match(piece)) for piece in self._pieces]) for closer in _CLOSERS]
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        hidden = self.silent | self.endings
+        # llguidance keeps tokens that start with 0xFF out of all text.
+        return [b"\xff" * (token in hidden) + self._vocabulary.piece(token) for token in range(self._vocabulary.size)]
+
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        vocabulary = self._vocabulary
-        hidden = self.silent | vocabulary.endings
-        # llguidance keeps tokens that start with 0xFF out of all text.
-        pieces = [b"\xff" * (token in hidden) + vocabulary.piece(token) for token in range(vocabulary.size)]
-        endings = sorted(vocabulary.endings)
-        source = _Source(tokens=pieces, eos_token_id=endings[0], bos_token_id=None, tokenize=self.tokenize)
+        endings = sorted(self.endings)
+        source = _Source(tokens=self._pieces, eos_token_id=endings[0], bos_token_id=None, tokenize=self.tokenize)
         return LLTokenizer(TokenizerWrapper(source), eos_token=endings)
 
 
@@ -98,20 +112,25 @@ class _Source(SimpleNamespace):
 
 
 class _Held(Constraint):
-    def __init__(self, matcher: LLMatcher, endings: frozenset[int]) -> None:
-        self._matcher, self._endings = matcher, endings
+    def __init__(self, matcher: LLMatcher, grammars: Grammars) -> None:
+        self._matcher, self._grammars = matcher, grammars
 
     @property
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
 
     def allows(self, token: int) -> bool:
-        return self.may_end if token in self._endings else self._matcher.validate_tokens([token]) == 1
+        return self.may_end if token in self._grammars.endings else self._matcher.validate_tokens([token]) == 1
 
-    def forbidden(self, size: int) -> NDArray[np.bool_]:
+    def forbidden(self, size: int, refused: int) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        return np.unpackbits(~bits, count=size, bitorder="little").view(np.bool_)
+        forbidden = np.unpackbits(~bits, count=size, bitorder="little").view(np.bool_)
+        # A model that meant to end a value, only with the wrong bracket or comma, must not be made to prolong it.
+        for alike in self._grammars.closers:
+            if alike[refused] and (alike & ~forbidden).any():
+                return forbidden | ~alike
+        return forbidden
 
     def consume(self, token: int, room: int) -> list[int]:
         self._matcher.consume_token(token)
@@ -137,8 +156,8 @@ class _OnceOpened(Constraint):
     def allows(self, token: int) -> bool:
         return not self._call or self._call.allows(token)
 
-    def forbidden(self, size: int) -> NDArray[np.bool_]:
-        return self._call.forbidden(size) if self._call else super().forbidden(size)
+    def forbidden(self, size: int, refused: int) -> NDArray[np.bool_]:
+        return self._call.forbidden(size, refused) if self._call else super().forbidden(size, refused)
 
     def consume(self, token: int, room: int) -> list[int]:
         return self._call.consume(token, room) if self._call else []
@@ -164,11 +183,11 @@ class _Gbnf(Constraint):
     def allows(self, token: int) -> bool:
         return not self._refused(Candidates(np.zeros(1, np.float32), first=token))[0]
 
-    def forbidden(self, size: int) -> NDArray[np.bool_]:
-        refused = self._refused(Candidates(np.zeros(size, np.float32)))
-        if refused.all():
+    def forbidden(self, size: int, refused: int) -> NDArray[np.bool_]:
+        forbidden = self._refused(Candidates(np.zeros(size, np.float32)))
+        if forbidden.all():
             raise OutputError("The grammar could not be followed: it allows none of this model's tokens here.")
-        return refused
+        return forbidden
 
     def _refused(self, candidates: Candidates) -> NDArray[np.bool_]:
         candidates.apply(self._sampler)

@@ -53,7 +53,7 @@ class Sampler:
         if len(self._bias):
             logits[self._biased] += self._bias
         if not constraint.allows(token := self._draw(logits)):
-            np.putmask(logits, constraint.forbidden(len(logits)), -np.inf)
+            np.putmask(logits, constraint.forbidden(len(logits), token), -np.inf)
             token = self._draw(logits)
         self.accept(token)
         return token

@@ -103,7 +103,9 @@ class Client:
                         return
                     if event.data:
                         deadline.reschedule(self.loop.time() + self._settings.timeout)
-                        yield self._parse(event.data, dict)
+                        yield (data := self._parse(event.data, dict))
+                        if data.get("stop") is True:
+                            return
                 raise ServerUnavailableError("The stream from llama-server ended before the reply did.")
 
             try:

@@ -95,8 +95,13 @@ class TextRequests:
         elif prompt.may_call:
             rules["grammar"] = to_gbnf(grammar.watching())
         reader = template.reader(prompt, text, id_seed=task.id_seed)
+        # Only the server's own endpoint takes images with a finished prompt. Proxies are likelier to pass the other.
         return Request(
-            path="/v1/completions", prompt={"prompt": sent}, rules=rules, reader=reader, is_escaped=is_escaped
+            path="/completion" if prompt.images else "/v1/completions",
+            prompt={"prompt": sent},
+            rules=rules,
+            reader=reader,
+            is_escaped=is_escaped,
         )
 
 

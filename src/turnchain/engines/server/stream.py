@@ -1,4 +1,4 @@
-"""Reads llama-server's streamed events, of either endpoint, into deltas and an outcome."""
+"""Reads llama-server's streamed events into deltas and an outcome."""
 
 from typing import Any
 
@@ -25,6 +25,7 @@ class StreamReader:
 
     def feed(self, event: dict[str, Any]) -> None:
         try:
+            event = _in_openais_shape(event) if self._request.path == "/completion" else event
             usage, timings = event.get("usage") or {}, event.get("timings") or {}
             counts = (usage.get("prompt_tokens"), timings.get("cache_n"), usage.get("completion_tokens"))
             self.counts |= {name: int(n) for name, n in zip(self.counts, counts, strict=True) if n is not None}
@@ -71,6 +72,8 @@ class StreamReader:
         state = "cancelled" if cancelled else self._state
         if state is None:
             raise ServerError("llama-server ended the stream without saying that the reply was finished.")
+        if state == "length" and self._reader.stopped:
+            state = "complete"
         last = self._whole_call() if state == "complete" else Delta()
         self._send(last + self._reader.finish(complete=state == "complete"), is_last=True)
         self._listener(
@@ -84,3 +87,13 @@ class StreamReader:
                 output_tokens=self.counts["output_tokens"],
             )
         )
+
+
+def _in_openais_shape(event: dict[str, Any]) -> dict[str, Any]:
+    reason = event["stop"] and ("length" if event["stop_type"] == "limit" else "stop")
+    logprobs = {"content": event.get("completion_probabilities", ())}
+    return {
+        "choices": [{"text": event["content"], "logprobs": logprobs, "finish_reason": reason}],
+        "usage": {"prompt_tokens": event.get("tokens_evaluated"), "completion_tokens": event.get("tokens_predicted")},
+        "timings": event.get("timings"),
+    }

@@ -11,7 +11,7 @@ from turnchain.prompt import schemas
 from turnchain.prompt.formats import markup
 from turnchain.prompt.formats.literals import read_literal, value_or_text
 from turnchain.prompt.grammar.nodes import NAME, Chars, Node, Repeat, Until, either, optional, series
-from turnchain.prompt.grammar.notation import Marked, Notation, Python
+from turnchain.prompt.grammar.notation import CLOSING_SPACE, COMMA, Marked, Notation, Python
 from turnchain.prompt.grammar.values import Values, pairs
 from turnchain.prompt.schemas import Schema
 
@@ -37,6 +37,7 @@ class JsonObject:
     """`{"city": "Oslo"}`"""
 
     separators: tuple[str, str] | None = (", ", ": ")
+    unicode_escapes: bool = True
     markup = ""
 
     def read(self, text: str, start: int, parameters: Schema, closing: str) -> tuple[Any, int]:
@@ -45,7 +46,8 @@ class JsonObject:
         return canonical.parse(value) if isinstance(value, str) else value, end
 
     def grammar(self, parameters: Schema) -> Node:
-        return Values(parameters, Notation(self.separators)).object(schemas.argument_keys(parameters))
+        notation = Notation(self.separators[1] if self.separators else None, self.unicode_escapes)
+        return series(Values(parameters, notation).object(schemas.argument_keys(parameters)), markup.GAP)
 
     def write(self, arguments: dict[str, Any]) -> str:
         return json.dumps(arguments, ensure_ascii=False, separators=self.separators)
@@ -78,13 +80,12 @@ class Keywords:
         return canonical.without_duplicates(found), start
 
     def grammar(self, parameters: Schema) -> Node:
-        notation = Python()
-        values = Values(parameters, notation)
+        values = Values(parameters, Python())
 
         def pair(key: str | None, schema: Any) -> Node:
             return series(NAME if key is None else key, "=", values.value(schema))
 
-        return series(notation.padding, pairs(schemas.argument_keys(parameters), pair, notation.comma), markup.GAP)
+        return series(CLOSING_SPACE, pairs(schemas.argument_keys(parameters), pair, COMMA), CLOSING_SPACE)
 
     def write(self, arguments: dict[str, Any]) -> str:
         return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())

@@ -65,7 +65,7 @@ class ToolFormat:
 
     @cached_property
     def between_pattern(self) -> "regex.Pattern[str]":
-        """What stands between two calls. In a list that has no `end`, only the next call's start shows that it goes on."""
+        """What stands between two calls. In a list with no `end`, only the next call's start shows that it goes on."""
         if self.between is None:
             return regex.compile("(?!)")
         following = r"\S" if self.end else markup.pattern(markup.SLOT.split(self.forms[0])[0])
@@ -113,6 +113,14 @@ class ToolFormat:
             if form.index("@name@") < form.index("@args@")
         )
         return next((head["name"] for head in heads if head), "")
+
+    def before_arguments(self, name: str) -> str:
+        """All that a reply holds before the arguments of its first call."""
+        head = (self.start + self.forms[0]).partition("@args@")[0].lstrip()
+        return head.replace("@name@", name).replace("@id@", "a" * 9).replace("@index@", "0")
+
+    def after_arguments(self) -> str:
+        return markup.SLOT.split((self.forms[0] + self.end).partition("@args@")[2])[0]
 
     def write(self, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
         """Calls as the model would write them, for a template that cannot."""

@@ -9,7 +9,7 @@ from turnchain.prompt.grammar.nodes import DIGITS, NAME, Chars, Node, Repeat, se
 MARKER = re.compile(r"<[^<>\s@]+>|\[/?[A-Z_]{3,}\]")
 SLOT = re.compile(r"@(name|args|id|index|key|value|type)@")
 _PIECE = re.compile(rf"{SLOT.pattern}|{MARKER.pattern}|\w+|.", re.S)
-_LINE_BREAK = re.compile(r"([ \t]*\n\s*)")
+_LAYOUT = re.compile(r"([ \t]*\n\s*|(?<=,) )")
 
 _SLOT_PATTERNS = {
     "@name@": r"(?P<name>[\w.-]+)",
@@ -51,13 +51,13 @@ def pattern(text: str) -> str:
 
 
 def grammar(text: str, slots: Mapping[str, Node] | None = None) -> Node:
-    """`text` with its slots filled. Each line break may be any short run of white space, or none."""
+    """`text` with its slots filled. A line break, or a space after a comma, may be any short white space or none."""
     filled = {**_SLOT_GRAMMARS, **(slots or {})}
     parts: list[Node] = []
     for index, part in enumerate(SLOT.split(text)):
         if index % 2:
             parts.append(filled[part])
         else:
-            lines = enumerate(_LINE_BREAK.split(part))
-            parts += [space(len(line) + 3) if is_break % 2 else line for is_break, line in lines]
+            stretches = enumerate(_LAYOUT.split(part))
+            parts += [space(len(stretch) + 4) if number % 2 else stretch for number, stretch in stretches]
     return series(*parts)

@@ -9,8 +9,10 @@ from turnchain.prompt.grammar.nodes import DIGITS, Chars, Node, Repeat, Until, W
 
 _CONTROL = "".join(map(chr, range(32)))
 _SHORT_ESCAPES = {'"': '"', "'": "'", "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-_JSON_ESCAPE = series("\\", either(Chars('"\\/bfnrt'), series("u", Repeat(Chars(string.hexdigits), 4, 4))))
-_JSON_TEXT = Word(series('"', Repeat(either(Chars('"\\' + _CONTROL, negated=True), _JSON_ESCAPE)), '"'))
+_JSON_CHARACTER = either(Chars('"\\' + _CONTROL, negated=True), series("\\", Chars('"\\/bfnrt')))
+_UNICODE_ESCAPE = series("\\u", Repeat(Chars(string.hexdigits), 4, 4))
+_JSON_TEXT = Word(series('"', Repeat(either(_JSON_CHARACTER, _UNICODE_ESCAPE)), '"'))
+_UNESCAPED_JSON_TEXT = Word(series('"', Repeat(_JSON_CHARACTER), '"'))
 _BARE_KEY = Word(Repeat(Chars("{}[],:<\"'" + " " + _CONTROL, negated=True), 1))
 # Escapes for plain letters make a grammar several times larger, which a very long list of choices cannot afford.
 _MOST_FULLY_SPELLED = 200
@@ -25,29 +27,29 @@ NUMBER = Word(
 )
 """Wider than JSON's, even for an integer: 2.5, 1/3 and 2026-02-14 are then refused whole, not cut to 2, 1 and 2026."""
 
+CLOSING_SPACE = space(_LONGEST_INDENT)
+"""Layout is never fixed where a value ends. A model that was refused its line break might write another digit."""
+COMMA = series(",", CLOSING_SPACE)
+
 
 @dataclass(frozen=True)
 class Notation:
-    """JSON. With `separators`, its layout is fixed, so that the engine can read keys and punctuation in one step."""
+    """JSON. `fixed_colon` fixes the layout before each key and value, so that the engine can read keys in one step."""
 
-    separators: tuple[str, str] | None = None
-
-    @cached_property
-    def padding(self) -> Node:
-        """What may stand inside brackets."""
-        return "" if self.separators else space(_LONGEST_INDENT)
+    fixed_colon: str | None = None
+    unicode_escapes: bool = True
 
     @cached_property
-    def comma(self) -> Node:
-        return self.separators[0] if self.separators else series(",", self.padding)
+    def opening_space(self) -> Node:
+        return "" if self.fixed_colon else CLOSING_SPACE
 
     @cached_property
     def colon(self) -> Node:
-        return self.separators[1] if self.separators else series(":", optional(" "))
+        return self.fixed_colon or series(":", optional(" "))
 
     @property
     def any_text(self) -> Node:
-        return _JSON_TEXT
+        return _JSON_TEXT if self.unicode_escapes else _UNESCAPED_JSON_TEXT
 
     @property
     def any_key(self) -> Node:

@@ -1,9 +1,10 @@
 """The grammar of a whole reply: its thinking, its calls, or the answer that a schema asks for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from turnchain.prompt.formats import markup
+from turnchain.prompt.formats.arguments import JsonObject
 from turnchain.prompt.formats.format import ToolFormat
 from turnchain.prompt.grammar import gbnf
 from turnchain.prompt.grammar.nodes import (
@@ -23,7 +24,6 @@ from turnchain.prompt.grammar.values import Values
 from turnchain.prompt.request import Prompt
 from turnchain.prompt.thinking import Stage, Thinking
 
-_ANSWER_LAYOUT = Notation((", ", ": "))
 _MOST_FRAMES = 3
 
 
@@ -34,12 +34,18 @@ class ReplyGrammar:
     thinking: Thinking
     stage: Stage
     many_calls: bool
+    after_answer: str = ""
+    """What the model expects to write after the answer. The answer's last token may hold the start of it."""
 
     def held(self) -> Node:
         """For a reply that must be a call, or must match the schema."""
         if not self.prompt.must_call:
             schema = self.prompt.schema or {}
-            return series(self._before_answer(), Values(schema, _ANSWER_LAYOUT).value(schema))
+            ending: Node = ""
+            for character in reversed(self.after_answer):
+                ending = optional(series(character, ending))
+            value = Values(schema, Notation(": ", self.prompt.unicode_escapes)).value(schema)
+            return series(self._before_answer(), value, ending, markup.GAP)
         frames = Repeat(either(*self.thinking.frames), 0, _MOST_FRAMES) if self.thinking.frames else ""
         calls = self._calls
         if self.many_calls and not self.format.start:
@@ -72,7 +78,9 @@ class ReplyGrammar:
         return thought if self.stage == "in thought" else ""
 
     def _before_answer(self) -> Node:
-        return series(self._thought(), "" if self.stage == "in answer" else self.thinking.before_answer)
+        lead = self.thinking.before_answer
+        # A prompt that has begun the answer stops short of the white space before it.
+        return series(self._thought(), lead[len(lead.rstrip()) :] if self.stage == "in answer" else lead)
 
     @cached_property
     def _calls(self) -> Node:
@@ -118,7 +126,10 @@ class ReplyGrammar:
 
     @cached_property
     def _arguments(self) -> dict[str, Node]:
-        return {name: Rule(self.format.arguments.grammar(one)) for name, one in self.prompt.callable_tools.items()}
+        arguments = self.format.arguments
+        if isinstance(arguments, JsonObject):
+            arguments = replace(arguments, unicode_escapes=self.prompt.unicode_escapes)
+        return {name: Rule(arguments.grammar(one)) for name, one in self.prompt.callable_tools.items()}
 
     @cached_property
     def _other_tool(self) -> tuple[Node, Node]:

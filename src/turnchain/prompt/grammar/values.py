@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from turnchain.prompt import schemas
-from turnchain.prompt.grammar.nodes import AnyOrder, Node, Rule, either, listed, optional, series
-from turnchain.prompt.grammar.notation import NUMBER, Notation
+from turnchain.prompt.grammar.nodes import AnyOrder, Node, Rule, either, listed, series
+from turnchain.prompt.grammar.notation import CLOSING_SPACE, COMMA, NUMBER, Notation
 from turnchain.prompt.schemas import Keys, Schema
 
 # Deeper than this a value is left free, and validated afterwards.
@@ -37,7 +37,7 @@ class Values:
         def pair(key: str | None, schema: Any) -> Node:
             return series(notation.any_key if key is None else notation.key(key), notation.colon, self.value(schema))
 
-        return series("{", notation.padding, pairs(keys, pair, notation.comma), notation.padding, "}")
+        return series("{", notation.opening_space, pairs(keys, pair, COMMA), CLOSING_SPACE, "}")
 
     def _plain_value(self, schema: Schema) -> Node:
         if not (choices := schemas.choices(schema)):
@@ -60,19 +60,17 @@ class Values:
             case "null":
                 return self._notation.constant(None)
             case "array":
-                return series("[", self._notation.padding, self._items(schema), self._notation.padding, "]")
+                return series("[", self._notation.opening_space, self._items(schema), CLOSING_SPACE, "]")
         return self.object(Keys.of(schema))
 
     def _items(self, schema: Schema) -> Node:
-        # Nothing is forced between items, so a fixed space would buy no speed.
-        comma = series(",", self._notation.padding or optional(" "))
         least = max(schemas.field(schema, "minItems", int), 0)
         most = max(schema["maxItems"], least) if type(schema.get("maxItems")) is int else None
         positional = schemas.field(schema, "prefixItems", list) or schemas.field(schema, "items", list)
         if positional and least == most == len(positional):
             first, *others = map(self.value, positional)
-            return series(first, *(series(comma, item) for item in others))
-        return listed(self.value({} if positional else schema.get("items", {})), comma, least, most)
+            return series(first, *(series(COMMA, item) for item in others))
+        return listed(self.value({} if positional else schema.get("items", {})), COMMA, least, most)
 
 
 def pairs(keys: Keys, pair: Callable[[str | None, Any], Node], separator: Node) -> Node:
