@@ -235,8 +235,8 @@ def test_the_first_token_is_not_held_and_held_ones_arrive_as_the_same_chunks(mod
     ("first", "second", "city", "runs"),
     [
         ("Z\\u00fcrich", "", "Zürich", 1),
-        ("Z\\u00f6rich", "Zürich", "Zürich", 2),
-        ("Gen\\u00e8ve", "Geneve", "Genève", 2),
+        ("Z\\u00f6rich", "ürich", "Zürich", 2),
+        ("Gen\\u00e8ve", "éve", "Genève", 2),
         ("Genève", "", "Genève", 1),
     ],
 )
@@ -244,7 +244,8 @@ def test_an_escaped_word_gives_way_only_to_one_of_the_turns_own(model, script, m
     cities, submit = [first, second], LocalEngine.submit
 
     def scripted(engine, task, listener):
-        script(model, '<tool_call>\n{"name": "go", "arguments": {"to": "' + cities.pop(0) + '"}}\n</tool_call>')
+        opening = "" if task.prompt.reply_start else '<tool_call>\n{"name": "go", "arguments": {"to": "'
+        script(model, opening + cities.pop(0) + '"}}\n</tool_call>')
         return submit(engine, task, listener)
 
     monkeypatch.setattr(LocalEngine, "submit", scripted)

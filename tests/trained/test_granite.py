@@ -78,7 +78,7 @@ def arguments_in_each_framework(chat, llm, tool, question):
     return [call["args"], selection.tool_kwargs]
 
 
-BADLY_ESCAPED = pytest.mark.xfail(reason="Granite misspells it with escapes and without, and nothing is guessed.")
+BADLY_ESCAPED = pytest.mark.xfail(reason="Granite goes wrong before the escape, and nothing is guessed.")
 
 
 @pytest.mark.parametrize("city", ["Zürich", "Düsseldorf", "Genève", "東京", pytest.param("Malmö", marks=BADLY_ESCAPED)])

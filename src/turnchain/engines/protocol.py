@@ -42,6 +42,8 @@ class Outcome:
     cached_tokens: int | None
     output_tokens: int | None
     replayable: bool
+    written: str
+    """The reply as the model wrote it, markup and all."""
     adjustments: tuple[str, ...] = ()
     """What the engine had to change in the prompt."""
 

@@ -130,7 +130,6 @@ class Run:
         )
         if plan.sampling.logprobs is None:
             del sampling["logprobs"]
-        adjusted: dict[str, Any] = {"adjustments": list(dict.fromkeys([*plan.adjustments, *outcome.adjustments]))}
         receipt = Receipt(
             messages_sha256=plan.earlier.sha256 if plan.has_history else None,
             message_count=len(plan.earlier) if plan.has_history else None,
@@ -144,7 +143,13 @@ class Run:
             parallel_tool_calls=plan.template.parallel_tool_calls,
             date=plan.template.date,
             timings=self._times,
-            **vars(outcome) | adjusted,
+            adjustments=list(dict.fromkeys([*plan.adjustments, *outcome.adjustments])),
+            state=outcome.state,
+            prompt_sha256=outcome.prompt_sha256,
+            input_tokens=outcome.input_tokens,
+            cached_tokens=outcome.cached_tokens,
+            output_tokens=outcome.output_tokens,
+            replayable=outcome.replayable,
         )
         answer = replace(message, receipt=receipt, partial=outcome.state != "complete")
         logprobs = None if plan.sampling.logprobs is None else tuple(one for delta in deltas for one in delta.logprobs)

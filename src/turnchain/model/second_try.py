@@ -1,4 +1,4 @@
-"""Two repairs that need a second run, because no grammar could make them without changing right replies too."""
+"""Two repairs that ask the model again, because no grammar could make them without changing right replies too."""
 
 import json
 import re
@@ -7,15 +7,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from turnchain.engines.protocol import Listener, Outcome, Task
-from turnchain.prompt.request import Delta
+from turnchain.messages.message import ToolCall
+from turnchain.prompt.request import Delta, Prompt
 
 Cancel = Callable[[], None]
 Submit = Callable[[Task, Listener], Cancel]
 
 _WORD = re.compile(r"\w+")
+# A word of JSON text, up to its first \u escape and from there on. Other escapes are matched to be passed over.
+_ESCAPED_WORD = re.compile(r"\\[^u]|(\w*)(\\u[0-9a-fA-F]{4}(?:\w|\\u[0-9a-fA-F]{4})*)|\w+")
+_NOT_ASCII_FIRST = r"root ::= [^\x00-\x7F] [^\x00]*"
+_WORD_TOKENS = 8
 # More new words than this are the model's own writing, and not a name that it failed to copy.
 _MOST_MISSPELLED = 3
 
@@ -23,7 +29,7 @@ _MOST_MISSPELLED = 3
 def with_repairs(submit: Submit, task: Task, is_answer: Callable[[str], bool]) -> Submit:
     """`submit`, with the repairs that `task` may need."""
     prompt = task.prompt
-    if (prompt.tools or prompt.schema is not None) and task.sampling.logprobs is None and _words_of_turn(task):
+    if (prompt.tools or prompt.schema is not None) and task.sampling.logprobs is None and _words_of_turn(prompt):
         submit = partial(_Respelling.start, submit)
     if prompt.may_call and prompt.schema is not None:
         submit = partial(_CallOrAnswer.start, submit, is_answer=is_answer)
@@ -31,18 +37,18 @@ def with_repairs(submit: Submit, task: Task, is_answer: Callable[[str], bool]) -
 
 
 class _SecondTry(ABC):
-    """Runs a task, and holds back the part of its reply that a second run may yet replace."""
+    """Runs a task, and holds back the part of its reply that may yet be replaced."""
 
     def __init__(self, submit: Submit, task: Task, listener: Listener) -> None:
         self._submit, self._task, self._listener = submit, task, listener
-        self._sent, self._held, self._second = Delta(), Delta(), Delta()
-        self._cancelled = False
+        self._held = Delta()
+        self._cancelled, self._replayable = False, True
         self._cancels: list[Cancel] = []
 
     @classmethod
     def start(cls, submit: Submit, task: Task, listener: Listener, **options: Any) -> Cancel:
         run = cls(submit, task, listener, **options)
-        run._cancels.append(submit(task, run._on_first))
+        run._cancels.append(submit(task, run._listen))
         return run._cancel
 
     @abstractmethod
@@ -50,60 +56,48 @@ class _SecondTry(ABC):
         """Whether all that is held is sure to be kept."""
 
     @abstractmethod
-    def _second_task(self, first: Outcome) -> Task | None: ...
-
-    @abstractmethod
-    def _replacement(self, second: Outcome) -> Delta | None:
-        """What takes the place of the held part, if the second run did better."""
+    def _repaired(self, first: Outcome) -> tuple[Delta, Outcome]:
+        """What takes the place of the held part, and of the outcome."""
 
     def _cancel(self) -> None:
         self._cancelled = True
         for cancel in self._cancels:
             cancel()
 
-    def _on_first(self, event: Delta | Outcome | BaseException) -> None:
+    def _listen(self, event: Delta | Outcome | BaseException) -> None:
         if isinstance(event, Delta):
             self._held += event
             if self._stands():
-                self._release()
-        elif isinstance(event, BaseException):
+                self._listener(self._held)
+                self._held = Delta()
+        elif isinstance(event, BaseException) or self._stands():
             self._listener(event)
-        elif self._held or not self._stands():
+        else:
             # This is the engine's own thread, which must neither wait for the engine nor run a caller's validators.
             threading.Thread(target=self._settle, args=(event,), name="turnchain-second-try", daemon=True).start()
-        else:
-            self._end(event)
 
     def _settle(self, first: Outcome) -> None:
         try:
-            if first.state == "cancelled" or not (task := self._second_task(first)):
-                return self._end(first)
-            self._cancels.append(self._submit(task, partial(self._on_second, first)))
-            if self._cancelled:
-                self._cancel()
+            held, outcome = (self._held, first) if first.state == "cancelled" else self._repaired(first)
         except Exception as error:
-            self._listener(error)
-
-    def _on_second(self, first: Outcome, event: Delta | Outcome | BaseException) -> None:
-        if isinstance(event, Delta):
-            self._second += event
-        elif isinstance(event, BaseException):
-            self._listener(event)
-        else:
-            replayable = first.replayable and event.replayable and event.state != "cancelled"
-            if (better := self._replacement(event)) is not None:
-                self._held, first = better, event
-            self._end(replace(first, replayable=replayable))
-
-    def _release(self) -> None:
-        held, self._held = self._held, Delta()
-        self._sent += held
+            return self._listener(error)
         if held:
             self._listener(held)
+        # A receipt does not say in which run a reply was cancelled.
+        self._listener(replace(outcome, replayable=first.replayable and self._replayable and not self._cancelled))
 
-    def _end(self, outcome: Outcome) -> None:
-        self._release()
-        self._listener(outcome)
+    def _ask(self, task: Task) -> tuple[Delta, Outcome]:
+        events: SimpleQueue[Delta | Outcome | BaseException] = SimpleQueue()
+        self._cancels.append(self._submit(task, events.put))
+        if self._cancelled:
+            self._cancel()
+        reply = Delta()
+        while isinstance(event := events.get(), Delta):
+            reply += event
+        if isinstance(event, BaseException):
+            raise event
+        self._replayable &= event.replayable
+        return reply, event
 
 
 class _CallOrAnswer(_SecondTry):
@@ -114,63 +108,61 @@ class _CallOrAnswer(_SecondTry):
 
     def __init__(self, submit: Submit, task: Task, listener: Listener, is_answer: Callable[[str], bool]) -> None:
         super().__init__(submit, task, listener)
-        self._is_answer = is_answer
+        self._is_answer, self._has_called = is_answer, False
 
     def _stands(self) -> bool:
-        return any(delta.tool_calls or delta.invalid_calls for delta in (self._sent, self._held))
+        self._has_called |= bool(self._held.tool_calls or self._held.invalid_calls)
+        return self._has_called
 
-    def _second_task(self, first: Outcome) -> Task | None:
+    def _repaired(self, first: Outcome) -> tuple[Delta, Outcome]:
         if first.state == "complete" and self._is_answer(self._held.text):
-            return None
-        return replace(self._task, prompt=replace(self._task.prompt, tool_choice="answer"))
-
-    def _replacement(self, second: Outcome) -> Delta:
-        return self._second
-
-    def _end(self, outcome: Outcome) -> None:
-        # A replay stops a cancelled reply by its length, which here would set off the second run.
-        super()._end(replace(outcome, replayable=outcome.replayable and outcome.state != "cancelled"))
+            return self._held, first
+        return self._ask(replace(self._task, prompt=replace(self._task.prompt, tool_choice="answer")))
 
 
 class _Respelling(_SecondTry):
     """Small models get the number in a \\u escape wrong: asked about Zürich, Granite writes Z\\u00f6rich.
 
-    Such a reply is tried again without escapes, and replaced only if the model then writes the turn's own words.
+    The model is asked for such a word again, with the letter itself. That is kept only if it is a word of the turn.
     """
 
     def _stands(self) -> bool:
-        text = self._held.text if self._task.prompt.must_match_schema else ""
+        text = "" if self._task.prompt.schema is None else self._held.text
         return not (self._held.escaped_calls or "\\u" in text or text.endswith("\\"))
 
-    def _second_task(self, first: Outcome) -> Task | None:
-        strange = self._words(self._sent + self._held) - _words_of_turn(self._task)
-        if first.state != "complete" or not 0 < len(strange) <= _MOST_MISSPELLED:
-            return None
-        return replace(self._task, prompt=replace(self._task.prompt, unicode_escapes=False))
+    def _repaired(self, first: Outcome) -> tuple[Delta, Outcome]:
+        prompt, held = self._task.prompt, self._held
+        wanted = _words_of_turn(prompt)
+        known = wanted | _accented_words(json.dumps([prompt.tools, prompt.schema], ensure_ascii=False))
+        escaped = (found for found in _ESCAPED_WORD.finditer(first.written) if found[2])
+        strange = [found for found in escaped if _accented_words(_decoded(found[0])) - known]
+        for found in strange if first.state == "complete" and len(strange) <= _MOST_MISSPELLED else ():
+            ending = self._ending_after(first.written[: found.start(2)])
+            if (found[1] + ending).casefold() in wanted:
+                calls = (self._with_word(call, _decoded(found[0]), found[1] + ending) for call in held.tool_calls)
+                held = replace(held, text=held.text.replace(found[2], ending, 1), tool_calls=tuple(calls))
+        return held, first
 
-    def _replacement(self, second: Outcome) -> Delta | None:
-        sent, again, known = self._sent, self._second, _words_of_turn(self._task)
-        calls_sent = len(sent.tool_calls)
-        goes_on = again.text.startswith(sent.text) and again.tool_calls[:calls_sent] == sent.tool_calls
-        is_whole = second.state == "complete" and len(again.tool_calls) == calls_sent + len(self._held.tool_calls)
-        if not (goes_on and is_whole and self._words(sent + self._held) & known < self._words(again) <= known):
-            return None
-        return replace(self._held, text=again.text[len(sent.text) :], tool_calls=again.tool_calls[calls_sent:])
+    def _ending_after(self, start: str) -> str:
+        prompt = replace(self._task.prompt, reply_start=start, grammar=_NOT_ASCII_FIRST)
+        sampling = replace(self._task.sampling, temperature=0, max_tokens=_WORD_TOKENS)
+        word = _WORD.match(self._ask(replace(self._task, prompt=prompt, sampling=sampling))[0].text)
+        return word[0] if word else ""
 
-    def _words(self, reply: Delta) -> set[str]:
-        texts = [call.arguments_json for call in reply.tool_calls]
-        try:
-            if self._task.prompt.must_match_schema:
-                texts.append(json.dumps(json.loads(reply.text), ensure_ascii=False))
-        except (ValueError, RecursionError):
-            return set()
-        # What follows a backslash, as in \n, is no letter of the next word.
-        return _accented_words(re.sub(r"\\.", " ", " ".join(texts)))
+    def _with_word(self, call: ToolCall, wrong: str, right: str) -> ToolCall:
+        from turnchain.prompt.validation import problem
+
+        respelled = ToolCall(call.name, call.arguments_json.replace(wrong, right), call.id)
+        return call if problem(respelled.arguments, self._task.prompt.callable_tools[call.name]) else respelled
 
 
-def _words_of_turn(task: Task) -> set[str]:
+def _decoded(word: str) -> str:
+    return str(json.loads(f'"{word}"'))
+
+
+def _words_of_turn(prompt: Prompt) -> set[str]:
     """The words beyond ASCII in the current question and all that has come since."""
-    tip = task.prompt.messages.tip
+    tip = prompt.messages.tip
     return {word for message in tip.since(max(tip.last_user - 1, 0)) for word in _accented_words(message.content)}
 
 

@@ -35,6 +35,7 @@ class ReplyReader:
         self._state = self._in_thought if in_thought else self._at_start
         self._buffer, self._delta = "", Delta()
         self._skip_space, self._ending, self._complete, self._may_close = in_thought or is_json, False, False, False
+        self._fed: list[str] = []
         self._json = _JsonEnd() if is_json else None
         self._draft = ""
         """The end of a thought, from a call's opener on. If nothing follows it, it was the call."""
@@ -44,8 +45,13 @@ class ReplyReader:
         self.opened_with = ""
         """The latest of those, as far as it had come when it was noticed."""
 
+    @property
+    def written(self) -> str:
+        return "".join(self._fed)
+
     def feed(self, text: str) -> Delta:
         self._buffer += text
+        self._fed.append(text)
         self._may_close = self._ending or not self._format.last_characters.isdisjoint(text)
         self._delta = Delta()
         while self._buffer and not self.stopped and self._state():

@@ -23,8 +23,8 @@ class Prompt:
     """By default, only in a format that the model was trained on. In the generic one, small models never stop."""
     schema: dict[str, Any] | None = None
     grammar: str | None = None
-    unicode_escapes: bool = True
-    """Whether the model may write a letter as \\u00fc in JSON."""
+    reply_start: str = ""
+    """What the model has written already, and goes on from."""
     images: tuple[bytes, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())

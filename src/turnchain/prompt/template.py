@@ -75,7 +75,7 @@ class ChatTemplate:
         if tool and self.stage(text) == "past thought":
             # The space before the arguments is left to the model, since it shares a token with their first brace.
             text += self._thinking_for(prompt).before_answer.rstrip()
-        return text
+        return text + prompt.reply_start
 
     def _answer_tool(self, prompt: Prompt) -> dict[str, Any] | None:
         """A model that was trained on tools fills in an object best as the arguments of one."""
@@ -116,6 +116,8 @@ class ChatTemplate:
         return "may think" if self.thinks and not ending.endswith(thinking.closes) else "past thought"
 
     def grammar(self, prompt: Prompt, rendered: str) -> ReplyGrammar:
+        if prompt.reply_start:
+            return ReplyGrammar(prompt, self.format, THINK, "in answer", many_calls=False)
         wanted = self.native_tools if prompt.parallel_tool_calls is None else prompt.parallel_tool_calls
         many_calls = wanted and self.format.between is not None and not prompt.tool_choice.startswith("name:")
         if (thinking := self._thinking_for(prompt)) is self.thinking:
@@ -124,6 +126,8 @@ class ChatTemplate:
         return ReplyGrammar(prompt, self.format, thinking, stage, False, self.format.after_arguments())
 
     def reader(self, prompt: Prompt, rendered: str, *, id_seed: str, stop: Sequence[str] = ()) -> ReplyReader:
+        if prompt.reply_start:
+            return ReplyReader()
         is_free = prompt.schema is None and prompt.grammar is None
         # A model that has called tools before may call them again when they are no longer offered.
         reads_calls = prompt.callable_tools or (is_free and prompt.has_calls)

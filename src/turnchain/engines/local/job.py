@@ -100,6 +100,7 @@ class Job:
                 input_tokens=track.chunks[-1].cells,
                 cached_tokens=self.cached,
                 output_tokens=self.written,
+                written=self.reader.written,
                 replayable=track.exact_prompt and track.exact_reply and self.written > 0,
             )
         )

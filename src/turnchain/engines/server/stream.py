@@ -80,6 +80,7 @@ class StreamReader:
             Outcome(
                 state=state,
                 prompt_sha256=digest(self._request.prompt),
+                written=self._reader.written,
                 replayable=False,
                 adjustments=(ADJUSTMENT,) * self._request.is_escaped,
                 input_tokens=self.counts["input_tokens"],

@@ -37,7 +37,6 @@ class JsonObject:
     """`{"city": "Oslo"}`"""
 
     separators: tuple[str, str] | None = (", ", ": ")
-    unicode_escapes: bool = True
     markup = ""
 
     def read(self, text: str, start: int, parameters: Schema, closing: str) -> tuple[Any, int]:
@@ -46,7 +45,7 @@ class JsonObject:
         return canonical.parse(value) if isinstance(value, str) else value, end
 
     def grammar(self, parameters: Schema) -> Node:
-        notation = Notation(self.separators[1] if self.separators else None, self.unicode_escapes)
+        notation = Notation(self.separators[1] if self.separators else None)
         return series(Values(parameters, notation).object(schemas.argument_keys(parameters)), markup.GAP)
 
     def write(self, arguments: dict[str, Any]) -> str:

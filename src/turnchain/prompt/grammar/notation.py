@@ -12,7 +12,6 @@ _SHORT_ESCAPES = {'"': '"', "'": "'", "\\": "\\", "/": "/", "\b": "b", "\f": "f"
 _JSON_CHARACTER = either(Chars('"\\' + _CONTROL, negated=True), series("\\", Chars('"\\/bfnrt')))
 _UNICODE_ESCAPE = series("\\u", Repeat(Chars(string.hexdigits), 4, 4))
 _JSON_TEXT = Word(series('"', Repeat(either(_JSON_CHARACTER, _UNICODE_ESCAPE)), '"'))
-_UNESCAPED_JSON_TEXT = Word(series('"', Repeat(_JSON_CHARACTER), '"'))
 _BARE_KEY = Word(Repeat(Chars("{}[],:<\"'" + " " + _CONTROL, negated=True), 1))
 # Escapes for plain letters make a grammar several times larger, which a very long list of choices cannot afford.
 _MOST_FULLY_SPELLED = 200
@@ -37,7 +36,6 @@ class Notation:
     """JSON. `fixed_colon` fixes the layout before each key and value, so that the engine can read keys in one step."""
 
     fixed_colon: str | None = None
-    unicode_escapes: bool = True
 
     @cached_property
     def opening_space(self) -> Node:
@@ -49,7 +47,7 @@ class Notation:
 
     @property
     def any_text(self) -> Node:
-        return _JSON_TEXT if self.unicode_escapes else _UNESCAPED_JSON_TEXT
+        return _JSON_TEXT
 
     @property
     def any_key(self) -> Node:

@@ -1,10 +1,9 @@
 """The grammar of a whole reply: its thinking, its calls, or the answer that a schema asks for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from turnchain.prompt.formats import markup
-from turnchain.prompt.formats.arguments import JsonObject
 from turnchain.prompt.formats.format import ToolFormat
 from turnchain.prompt.grammar import gbnf
 from turnchain.prompt.grammar.nodes import (
@@ -44,7 +43,7 @@ class ReplyGrammar:
             ending: Node = ""
             for character in reversed(self.after_answer):
                 ending = optional(series(character, ending))
-            value = Values(schema, Notation(": ", self.prompt.unicode_escapes)).value(schema)
+            value = Values(schema, Notation(": ")).value(schema)
             return series(self._before_answer(), value, ending, markup.GAP)
         frames = Repeat(either(*self.thinking.frames), 0, _MOST_FRAMES) if self.thinking.frames else ""
         calls = self._calls
@@ -126,10 +125,7 @@ class ReplyGrammar:
 
     @cached_property
     def _arguments(self) -> dict[str, Node]:
-        arguments = self.format.arguments
-        if isinstance(arguments, JsonObject):
-            arguments = replace(arguments, unicode_escapes=self.prompt.unicode_escapes)
-        return {name: Rule(arguments.grammar(one)) for name, one in self.prompt.callable_tools.items()}
+        return {name: Rule(self.format.arguments.grammar(one)) for name, one in self.prompt.callable_tools.items()}
 
     @cached_property
     def _other_tool(self) -> tuple[Node, Node]:
