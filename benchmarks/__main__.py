@@ -10,6 +10,7 @@ NAMES = [
     "tool_calls",
     "batch",
     "resume",
+    "images",
     "stream",
     "guesses",
     "many_chats",

@@ -9,7 +9,7 @@ from turnchain.messages.history import History
 from turnchain.messages.message import InvalidCall, Message, ToolCall
 from turnchain.messages.receipt import Receipt
 from turnchain.model.model import Budget, Model
-from turnchain.model.plan import Profile
+from turnchain.model.options import Profile
 from turnchain.model.reply import Chunk, Reply
 from turnchain.prompt.request import Logprob
 from turnchain.trimming.trim import trim

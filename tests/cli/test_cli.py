@@ -1,7 +1,9 @@
 import json
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -101,3 +103,32 @@ def test_verify_checks_stores_and_given_hashes(tmp_path, file):
 )
 def test_bad_input_exits_with_2(arguments):
     run(*arguments, code=2)
+
+
+def test_two_chats_on_one_file_lose_nothing(gguf, tmp_path):
+    command = [*COMMAND, "chat", str(path := tmp_path / "shared.json"), "-m", gguf, "--reply-tokens", "4", "--json"]
+    chats = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for _ in "ab"]
+    for turn in range(3):
+        for name, one in zip("ab", chats, strict=True):
+            print(f"{name}{turn}?", file=one.stdin, flush=True)
+        assert all(json.loads(one.stdout.readline())["receipt"] for one in chats)
+    assert [(one.communicate(), one.returncode)[1] for one in chats] == [0, 0]
+    assert sorted(message.content for message in History.load(path)[::2]) == [
+        f"{n}{t}?" for n in "ab" for t in range(3)
+    ]
+    assert len(run("replay", path, "-m", gguf, "--json")["replayed"]) == run("verify", path, "--json")["replies"] == 6
+
+
+def test_chat_leaves_a_bare_snapshot_as_it_is(gguf, tmp_path):
+    (path := tmp_path / "bare.json").write_text(SHOTS.to_json())
+    assert "another format" in run("chat", path, "-m", gguf, input="Why?\n", code=2)
+    assert path.read_text() == SHOTS.to_json()
+
+
+def test_verify_writes_nothing_to_another_programs_database_or_a_mistyped_path(tmp_path):
+    with closing(sqlite3.connect(other := tmp_path / "other.db")) as connection:
+        connection.execute("CREATE TABLE notes (text)")
+    before = other.read_bytes()
+    assert "not a turnchain store" in run("verify", other, code=2)
+    run("verify", tmp_path / "typo.db", code=2), run("verify", f"sqlite:///{tmp_path}/typo.db", code=2)
+    assert other.read_bytes() == before and list(tmp_path.iterdir()) == [other]

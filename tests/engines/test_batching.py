@@ -49,13 +49,14 @@ def check_against_lone_replies(batch_logits, make, prompts, **settings):
     together, alone = (batch_logits(make(parallel=n, temperature=0, **settings), prompts) for n in (5, 1))
     for (reply, logits), (lone_reply, lone_logits) in zip(together, alone, strict=True):
         assert lone_reply.receipt.replayable and (logits == lone_logits or not reply.receipt.replayable)
+    return [reply.receipt.replayable for reply, _ in together]
 
 
-@pytest.mark.parametrize("make", ["starter"], indirect=True)
-def test_batched_logits_equal_lone_ones_whenever_the_receipt_says_so(make, batch_logits):
+@pytest.mark.parametrize("make", ["starter", "starter Q4_0"], indirect=True)
+def test_batched_replies_are_replayable_where_the_docs_promise_it(make, batch_logits):
     # Together these outgrow the first pool, so running sequences are moved; five slots make later ones join midway.
     prompts = [chat(n % 3, 40, seed=n % 2) + words(5 + 11 * n, n) for n in range(12)]
-    check_against_lone_replies(batch_logits, make, prompts, n_ctx=512, max_tokens=12)
+    assert all(check_against_lone_replies(batch_logits, make, prompts, n_ctx=512, max_tokens=12))
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support import servers, upstream
-from tests.support.samples import ADD, FORGERY, SHOTS, chat, step
+from tests.support import servers, tiny, upstream
+from tests.support.samples import ADD, FORGERY, SHOTS, chat, step, words
 from turnchain import ContextOverflowError, Model, Store, assemble, pin
 from turnchain.engines.server.client import Client
 from turnchain.errors import (
@@ -316,3 +316,26 @@ def test_a_prompt_never_goes_to_the_environments_proxy(server, monkeypatch, vari
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
+
+
+def test_a_server_that_restarts_with_another_model_is_described_anew(llama_server, gguf):
+    port, receipts = servers.free_port(), []
+    model = Model(base_url=f"http://127.0.0.1:{port}", max_tokens=2)
+    for path, window in ((gguf, 512), (tiny.model("gemma3"), 256)):
+        with servers.serving(
+            [upstream.server(), "--host", "127.0.0.1", "--port", port, "-m", path, "-c", window], port
+        ):
+            if receipts:
+                with pytest.raises(ServerError, match="now serves another model"):
+                    model.generate("Hi")
+            receipts.append(model.generate("Hi").receipt)
+            fresh = Model(base_url=model.settings.base_url, max_tokens=2).generate("Hi").receipt
+            assert (receipts[-1].model, receipts[-1].prompt_sha256) == (fresh.model, fresh.prompt_sha256)
+            assert model.context_limit == window
+    assert receipts[0].model["name"] != receipts[1].model["name"]
+
+
+def test_prompts_that_each_fit_take_turns_in_a_shared_pool(llama_server, gguf):
+    with llama_server("-m", gguf, "-c", 1024, "-np", 4, "--kv-unified") as running:
+        replies = Model(base_url=running.url, max_tokens=16).batch([words(700, seed) for seed in range(4)])
+    assert all(reply.receipt.input_tokens > 700 and reply.receipt.output_tokens for reply in replies)

@@ -79,7 +79,7 @@ def test_long_and_unnamed_conversations_cost_no_further_request(server, calls):
     model = Model(base_url=server.url, max_tokens=1)
     model.generate(chat(1)[:1])
     model.generate("-" * 6000, conversation="long")
-    assert [path for path, _, key in calls if key] == ["/v1/completions"] * 2
+    assert [path for path, _, key in calls if key] == ["/props", "/v1/completions"] * 2
 
 
 @pytest.mark.parametrize(
@@ -114,5 +114,5 @@ def test_a_memorys_name_is_the_conversations(llama_server, gguf, calls, tmp_path
         engine.chat("Why?")
         llm.core.generate("Other", conversation="ada")
         llm.complete("Unrelated")
-    first, second, named, unrelated = (key for _, _, key in calls if key)
+    first, second, named, unrelated = (key for path, _, key in calls if path == "/v1/completions")
     assert first == second == named != unrelated

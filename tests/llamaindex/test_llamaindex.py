@@ -20,7 +20,7 @@ from tests.model.test_local import CALL
 from tests.support import tiny
 from tests.support.samples import SHOTS, City, chat, png, words
 from turnchain import History, Store, assemble, pin
-from turnchain.errors import ConflictError, ContextOverflowError, CounterError, ImageError, OutputError, SettingError
+from turnchain.errors import ConflictError, ContextOverflowError, ImageError, OutputError, SettingError
 from turnchain.llamaindex import FittedChatEngine, HistoryMemory, LlamaCPP
 
 
@@ -214,25 +214,27 @@ def test_a_question_that_an_agent_passes_again_as_input_is_kept(llm):
     assert memory.get(input=words(600)) == memory.get() and memory.get()[-1].content == words(600)
 
 
-async def test_an_agents_image_reaches_the_model_on_its_own_turn_only(gguf, received):
+async def test_an_agents_image_is_still_seen_on_the_next_turn(gguf, received):
     settings = {"mmproj_path": str(tiny.projector())}
     llm = LlamaCPP(model_path=gguf, context_window=256, max_new_tokens=4, temperature=0, model_kwargs=settings)
     agent, memory = FunctionAgent(llm=llm), HistoryMemory.from_defaults(chat(20), llm)
     question = ChatMessage([ImageBlock(image=png("red")), TextBlock(text="What is this?")])
     await agent.run(question, memory=memory)
     await agent.run("And why?", memory=memory)
-    assert [prompt.images for prompt in received] == [(png("red"),), ()]
+    assert [prompt.images for prompt in received] == [(png("red"),)] * 2
     assert memory.history[40].content == "What is this?" and len(memory.history[41].receipt.inputs["images"]) == 1
 
     memory.put(question)
     assert HistoryMemory.from_dict(memory.to_dict()).get()[-1].blocks == question.blocks
 
 
-def test_an_image_that_cannot_be_seen_or_counted_is_an_error(llm):
-    for counter, error in ((llm, ImageError), (None, CounterError)):
-        (memory := HistoryMemory.from_defaults(SHOTS, counter)).put(ChatMessage([ImageBlock(image=png("red"))]))
-        with pytest.raises(error, match="images"):
-            memory.get()
+def test_a_question_about_an_image_is_refused_by_a_model_that_cannot_see_and_estimated_for_a_hosted_one(llm):
+    local, hosted = (HistoryMemory.from_defaults(SHOTS, counter) for counter in (llm, None))
+    for memory in (local, hosted):
+        memory.put(ChatMessage([ImageBlock(image=png("red"))]))
+    with pytest.raises(ImageError, match="images"):
+        local.get()
+    assert History.of(hosted.get())[-1].images == (png("red"),)
 
 
 def test_a_memory_without_our_llm_counts_with_tiktoken():

@@ -4,7 +4,7 @@ from llama_index.core.llms import ChatMessage
 
 from tests.support.samples import SHOTS, City, step
 from turnchain import ConversationWarning, History, Message, assemble
-from turnchain.errors import ImageError, MessageError
+from turnchain.errors import MessageError
 
 
 def test_inputs_land_in_order_and_are_never_joined():
@@ -47,6 +47,6 @@ def test_framework_ids_and_result_names_stay_out_of_the_hash():
     assert History.of([ChatMessage("Name a color."), ChatMessage("Blue.", role="assistant")]) == SHOTS
 
 
-def test_a_history_refuses_an_image_instead_of_dropping_it():
-    with pytest.raises(ImageError, match="history is text"):
-        History.of(HumanMessage([{"type": "image", "base64": "AAAA", "mime_type": "image/png"}]))
+def test_a_history_keeps_an_image():
+    message = HumanMessage([{"type": "image", "base64": "AAAA", "mime_type": "image/png"}])
+    assert History.of(message)[0].images == (bytes(3),)

@@ -86,6 +86,13 @@ def test_tool_call_ids_are_deterministic_and_arguments_canonical():
     assert ToolCall("f", '{"b": 1.0, "a": {"y": 1, "x": 2}}') == ToolCall("f", {"a": {"x": 2, "y": 1}, "b": 1})
 
 
+def test_what_a_model_cannot_be_shown_is_kept_beside_the_message():
+    audio = {"role": "user", "content": [{"type": "audio"}]}
+    asked, answered = History.of([audio, {"role": "assistant", "tool_calls": [{"name": "f", "args": "[1]"}]}])
+    assert asked.attachments == ('{"type":"audio"}',) and not answered.tool_calls
+    assert answered.invalid_calls[0].text == "[1]" and "JSON object" in answered.invalid_calls[0].error
+
+
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
@@ -95,8 +102,6 @@ def test_tool_call_ids_are_deterministic_and_arguments_canonical():
         ("\ud800", "lone surrogate"),
         (7, "int is not a message"),
         (b"bytes", "bytes is not a message"),
-        ({"role": "user", "content": [{"type": "audio"}]}, "audio"),
-        ({"role": "assistant", "tool_calls": [{"name": "f", "args": "[1]"}]}, "JSON object"),
     ],
 )
 def test_bad_input_names_its_cause(value, cause):

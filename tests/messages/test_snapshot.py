@@ -52,7 +52,7 @@ def test_snapshots_round_trip_and_every_prefix_hashes_its_own_json(tail, plain):
         (V1.replace('"role":"user"', '"role":"user","role":"user"'), "duplicate key 'role'"),
         (V1.replace('"Blue."', "NaN"), "NaN"),
         (V1.replace("Blue.", "\\ud800"), "lone surrogate"),
-        (V1.replace(":1,", ":3,"), "version 3 is unknown"),
+        (V1.replace(":1,", ":4,"), "version 4 is unknown"),
         (V1.replace(":1,", ":true,"), "version True is unknown"),
         (V1.replace(":1,", ":2,"), "Set schema_version to 1"),
         (V1.replace("Blue.", ""), "non-empty text"),

@@ -172,7 +172,7 @@ async def test_an_async_stream_can_be_cancelled_beside_a_ticker(model):
     ticker.cancel()
     assert ticks and consumer.cancelled()
     # Left running, it would have kept pace with the second call, and gone on to its 400 tokens.
-    assert "total_s" in stream._run._times and len(stream._run._deltas) < 100
+    assert "total_s" in stream._run._times and len(stream._run.deltas) < 100
 
 
 def test_structured_output_from_a_class_and_from_a_dict(model):

@@ -1,6 +1,7 @@
 """The request path on the in-process engine."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -252,3 +253,13 @@ def test_an_escaped_word_gives_way_only_to_one_of_the_turns_own(model, script, m
     tool = {"name": "go", "parameters": {"properties": {"to": {"type": "string"}}}}
     (call,) = model.generate("Go to Zürich, or somewhere near.", tools=[tool], max_tokens=60).tool_calls
     assert (call.arguments["to"], 2 - len(cities)) == (city, runs)
+
+
+def test_a_file_that_is_replaced_between_a_count_and_the_first_reply_is_an_error(tmp_path):
+    shutil.copy(tiny.model(), path := tmp_path / "model.gguf")
+    model = Model(path, max_tokens=2)
+    model.count("Hi")
+    shutil.copy(tiny.model("gemma3"), path)
+    with pytest.raises(ModelLoadError, match="replaced"):
+        model.generate("Hi")
+    assert Model(path, max_tokens=2).generate("Hi").receipt.replayable

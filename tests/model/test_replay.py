@@ -60,9 +60,10 @@ def test_replay_names_the_input_that_differs(model):
     reply = model.generate("Describe Paris.", history=SHOTS, max_tokens=80, parallel_tool_calls=False, **inputs)
     assert model.replay(reply.receipt, reply.history, **inputs).message == reply.message
     for name in inputs:
-        for value in (others[name], None):
+        # A bare snapshot has lost the inputs that were kept beside the reply.
+        for value, history in ((others[name], reply.history), (None, History.from_json(reply.history.to_json()))):
             with pytest.raises(ReplayError, match=name):
-                model.replay(reply.receipt, reply.history, **inputs | {name: value})
+                model.replay(reply.receipt, history, **inputs | {name: value})
     with pytest.raises(ReplayError, match="first 2 messages"):
         model.replay(reply.receipt, chat(2), **inputs)
     with pytest.raises(ReplayError, match="question"):

@@ -8,6 +8,9 @@ from pathlib import Path
 import jupytext
 import pytest
 
+from tests.support.samples import replay_in_a_new_process
+from turnchain import Store
+
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted((ROOT / "cookbooks").glob("*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,8 +24,22 @@ def test_a_recipe_opens_as_a_notebook_and_is_listed(recipe):
     assert f"({recipe.name})" in (recipe.parent / "README.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("recipe", [path for path in RECIPES if path.stem != "ray_data"], ids=lambda path: path.stem)
-def test_a_recipe_runs(recipe, request, tmp_path, monkeypatch, capsys):
+def needs_a_trained_model(recipe):
+    return 'os.environ["MODEL"]' in recipe.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.trained] * needs_a_trained_model(path))
+        for path in RECIPES
+        if path.stem != "ray_data"
+    ],
+)
+def test_a_recipe_runs_and_what_it_stores_replays(recipe, request, gguf, tmp_path, monkeypatch, capsys):
+    if needs_a_trained_model(recipe):
+        monkeypatch.setenv("MODEL", gguf := request.getfixturevalue("granite_path"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     if recipe.stem in ("fleet", "hosted_model"):
         url = request.getfixturevalue("server").url
@@ -32,6 +49,13 @@ def test_a_recipe_runs(recipe, request, tmp_path, monkeypatch, capsys):
     # Each recipe asserts its own result.
     runpy.run_path(str(recipe), run_name="__main__")
     assert capsys.readouterr().out
+    stores = list(tmp_path.rglob("*.db"))
+    assert bool(stores) == ("Store(" in recipe.read_text(encoding="utf-8"))
+    # A server's replies are never replayable.
+    for path in stores if recipe.stem != "fleet" else ():
+        for name in (conversation.name for conversation in Store(path).list()):
+            answers = [index for index, message in enumerate(Store(path).load(name)) if message.role == "assistant"]
+            assert replay_in_a_new_process(path, gguf, "--conversation", name) == answers
 
 
 @pytest.mark.parametrize(

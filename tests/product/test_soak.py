@@ -27,7 +27,7 @@ def soak(gguf):
 
     def check(reply, prompt):
         assert reply.receipt.prompt_sha256 == expected[prompt].receipt.prompt_sha256
-        assert reply.text == expected[prompt].text or not reply.receipt.replayable
+        assert reply.receipt.replayable and reply.text == expected[prompt].text
 
     def request(number):
         dice = random.Random(number)
@@ -39,7 +39,7 @@ def soak(gguf):
             next(model.stream(prompt, max_tokens=200))
         elif kind == 2:
             (stream := model.stream(prompt)).cancel()
-            assert expected[prompt].text.startswith(stream.reply.text) or not stream.reply.receipt.replayable
+            assert expected[prompt].text.startswith(stream.reply.text)
         elif kind == 3:
             assert model.generate(prompt, grammar=f'root ::= "{number}"', max_tokens=9).text == str(number)
         elif kind == 4:

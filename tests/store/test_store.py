@@ -2,15 +2,18 @@ import multiprocessing
 import os
 import pickle
 import random
+import signal
 import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 
+import psycopg
 import pytest
 from sqlalchemy import event, text
 
-from tests.support.samples import SHOTS, chat, step
-from turnchain import History, Store, pin
+from tests.support.samples import SHOTS, chat, replay_all, step
+from turnchain import History, Store, assemble, pin
 from turnchain.errors import ConflictError, IntegrityError, SettingError, StoreError, UnknownConversationError
 from turnchain.store import schema
 
@@ -116,15 +119,22 @@ def test_an_edited_row_fails_verify_and_load(store, store_url, edit):
             check()
 
 
-def test_a_turn_runs_the_same_statements_and_rows_at_100_and_100000_messages(store):
+def test_a_turn_runs_the_same_statements_and_rows_at_100_and_100000_messages(store, model):
     statements, costs = [], []
     event.listen(store._database._engine, "after_cursor_execute", lambda *a: statements.append((a[2], len(a[3]))))
     for turns in (50, 50_000):
         history = store.save(str(turns), chat(1) + ["x"] * (2 * turns - 2))
         statements.clear()
-        store.save(str(turns), history + SHOTS)
+        history = store.save(str(turns), history + SHOTS)
+        saving, history = (
+            list(statements),
+            assemble(("system", f"Be {turns} times brief."), store.load(str(turns)), "Why?"),
+        )
+        reply = model.generate(model.trim(history, budget=60), max_tokens=1)
+        statements[:] = saving
+        store.commit(str(turns), reply.history)
         costs.append(list(statements))
-    assert costs[0] == costs[1] and len(store.load("50000")) == 100_002
+    assert costs[0] == costs[1] and len(store.load("50000")) == 100_004
 
 
 def append_turns(url, writer):
@@ -188,16 +198,74 @@ def test_migrations_run_once_in_a_transaction_and_a_newer_store_is_refused(store
     monkeypatch.setattr(schema, "MIGRATIONS", [*released, add_column])
     assert Store(store_url).load("a") == Store(store_url).load("a") == SHOTS
     monkeypatch.setattr(schema, "MIGRATIONS", released)
-    with pytest.raises(StoreError, match="version 3, newer"):
+    with pytest.raises(StoreError, match=f"version {len(released) + 2}, newer"):
         Store(store_url)
 
 
-def test_a_version_1_store_opens_whole(tmp_path):
-    with sqlite3.connect(path := tmp_path / "old.db") as connection:
-        connection.executescript((DATA / "store_v1.sql").read_text(encoding="utf-8"))
-    store = Store(path)
+def write_version_1(url):
+    script = (DATA / "store_v1.sql").read_text(encoding="utf-8")
+    if "://" not in url:
+        with closing(sqlite3.connect(url)) as connection:
+            connection.executescript(script)
+        return
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(script)
+
+
+def check_version_1_is_whole(store):
     assert marked(store.load("chat")) == marked(SAVED) and marked(store.load("fork")) == marked(pin(SHOTS))
     assert store.verify() == 4
+
+
+def test_a_version_1_store_opens_whole_and_is_left_alone_when_read_only(store_url):
+    write_version_1(store_url)
+    check_version_1_is_whole(reader := Store(store_url, read_only=True))
+    with pytest.raises(StoreError):
+        reader.append("chat", SHOTS)
+    with reader._database.reading() as connection:
+        assert schema.stored_version(connection) == 1
+    check_version_1_is_whole(Store(store_url))
+
+
+def die_while_migrating(url):
+    schema.MIGRATIONS.append(lambda connection: os.kill(os.getpid(), signal.SIGKILL))
+    Store(url)
+
+
+def test_a_kill_during_a_migration_loses_nothing(store_url, model):
+    write_version_1(store_url)
+    (victim := processes.Process(target=die_while_migrating, args=(store_url,))).start()
+    victim.join()
+    assert victim.exitcode == -signal.SIGKILL
+    check_version_1_is_whole(store := Store(store_url))
+    store.commit("fork", model.generate("Why?", history=store.load("fork"), system_prompt="Be brief.").history)
+    assert replay_all(model, Store(store_url).load("fork")) == 1
+
+
+def test_verify_reads_each_row_once_however_many_rewinds_there_were(store):
+    history = store.save("a", chat(300))
+    for _ in range(300):
+        store.rewind("a", -1)
+    statements = []
+    event.listen(store._database._engine, "after_cursor_execute", lambda *a: statements.append(a[2]))
+    assert store.verify() == len(history) and len(statements) < 10
+
+
+def test_a_password_in_a_urls_query_is_masked(postgres):
+    from turnchain.llamaindex import HistoryMemory
+
+    store = Store(f"{postgres}/postgres?password=hunter2")
+    with pytest.raises(StoreError) as caught:
+        Store(f"{postgres}/missing?password=hunter2")
+    memory = HistoryMemory.from_defaults(store=store, name="t")
+    assert "hunter2" not in f"{store!r} {store.url} {caught.value} {memory.to_json()} {memory!r}"
+
+
+async def test_each_method_has_a_twin_for_tasks(store):
+    await store.acommit("a", await store.aload("a", missing_ok=True) + SHOTS)
+    await store.afork("a", "b"), await store.arewind("b", 1), await store.adelete("a")
+    assert [one.message_count for one in await store.alist()] == [1]
+    assert await store.averify() == 2, "the rewound message is still kept"
 
 
 def test_bad_urls_files_and_names_are_typed_errors_without_the_password(tmp_path):

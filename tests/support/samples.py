@@ -1,6 +1,7 @@
 """Small inputs and helpers that several tests share."""
 
 import io
+import json
 import random
 import subprocess
 import sys
@@ -59,3 +60,24 @@ def python(code, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=500, **options)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr[-3000:]
     return done.stdout
+
+
+def texts(history):
+    return [message.content for message in history]
+
+
+def replay_all(model, history):
+    """Replay each reply from `history` alone, and give their number."""
+    replies = [message for message in history if message.receipt]
+    assert [model.replay(message.receipt, history).message for message in replies] == replies
+    return len(replies)
+
+
+def replay_in_a_new_process(source, model_path, *arguments):
+    """The indices of the replies that `turnchain replay` made again, which must be all of them."""
+    command = [sys.executable, "-m", "turnchain", "replay", source, "-m", model_path, "--json", *arguments]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout)
+    assert report["not_replayable"] == []
+    return report["replayed"]

@@ -13,9 +13,10 @@ from turnchain.cli import output
 from turnchain.cli.options import Json, ModelName, ReplyTokens, WindowSize, open_model
 from turnchain.errors import SettingError, SystemPromptError, TurnchainError
 from turnchain.messages import files
+from turnchain.messages.commits import ConversationFile
 from turnchain.messages.history import History
 from turnchain.model.reply import Reply
-from turnchain.model.run import Stream
+from turnchain.model.streams import Stream
 
 
 def chat(
@@ -32,11 +33,15 @@ def chat(
     as_json: Json = False,
 ) -> None:
     """Chat, one question a line. Ctrl-C stops a reply, and Ctrl-D ends the chat."""
+    kept = ConversationFile(file) if file else None
     history = _resume(file, system)
     settings = {"n_ctx": n_ctx, "max_tokens": reply_tokens, "temperature": temperature, "seed": seed}
     with open_model(model, overflow="trim", cache_dir=cache_dir, **settings) as opened:
         opened.engine()
         for question in _questions():
+            if kept:
+                # Another chat may have added to the file. A system prompt is written with the first turn.
+                history = loaded if (loaded := kept.load()) or not system else loaded.append("system", system)
             try:
                 reply = _print_reply(opened.stream(question, history=history), as_json)
             except TurnchainError as error:
@@ -44,9 +49,8 @@ def chat(
                     raise
                 output.error(error, as_json=as_json)
                 continue
-            history = reply.history
-            if file:
-                history.save(file)
+            # The answer has been shown, so it is kept even if another chat's turn has landed meanwhile.
+            history = kept.commit(reply.history, after_others=True) if kept else reply.history
 
 
 def _resume(file: Path | None, system: str | None) -> History:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from turnchain.cli import output
 from turnchain.cli.options import (
@@ -17,13 +17,14 @@ from turnchain.cli.options import (
     ModelName,
     OptionalModel,
     ReplyTokens,
+    Source,
     WindowSize,
     open_model,
 )
 from turnchain.errors import ReplayError, SettingError
 from turnchain.messages import files, proof
 from turnchain.messages.history import History
-from turnchain.model.plan import Profile
+from turnchain.model.options import Profile
 from turnchain.trimming import trim as trimming
 from turnchain.trimming.window import Window
 
@@ -114,16 +115,16 @@ def show(
 
 
 def verify(
-    source: Annotated[str, Argument(help="A conversation file, a SQLite store, or a store's URL.")],
+    source: Source,
     sha256: Annotated[str | None, Option(help="The hash that the conversation must have.")] = None,
     conversation: Choice = None,
     as_json: Json = False,
 ) -> None:
     """Check a file or a store against its hashes and receipts. Exit with 1 if anything was changed."""
-    if "://" in source or _is_sqlite(Path(source)):
+    if _is_store(source):
         from turnchain.store import Store
 
-        with Store(source) as store:
+        with Store(source, read_only=True) as store:
             rows = store.verify(conversation)
             if sha256:
                 proof.check_hash(store.load(conversation) if conversation else store.find(sha256), sha256)
@@ -143,22 +144,36 @@ def verify(
     )
 
 
-def _is_sqlite(path: Path) -> bool:
-    with path.open("rb") as file:
+def _is_store(source: str) -> bool:
+    if "://" in source:
+        return True
+    with open(source, "rb") as file:
         return file.read(15) == b"SQLite format 3"
 
 
+def _load(source: str, conversation: str | None) -> History:
+    if not _is_store(source):
+        return History.load(source, conversation)
+    from turnchain.store import Store
+
+    with Store(source, read_only=True) as store:
+        if conversation is None and len(names := [one.name for one in store.list()]) != 1:
+            raise SettingError(f"The store holds {len(names)} conversations. Choose one with --conversation.")
+        return store.load(conversation or names[0])
+
+
 def replay(
-    file: File,
+    source: Source,
     model: ModelName,
-    message: Annotated[int | None, Option(help="The index of one reply. By default all that have a receipt.")] = None,
-    inputs: Annotated[Path | None, Option(help="A JSON object with the request's other inputs, such as tools.")] = None,
+    message: Annotated[int | None, Option(help="The index of one reply. By default all that are replayable.")] = None,
+    inputs: Annotated[Path | None, Option(help="A JSON object of inputs that were not kept with the replies.")] = None,
+    mmproj: Annotated[Path | None, Option(help="The model's projector, for a conversation with images.")] = None,
     n_ctx: WindowSize = None,
     conversation: Choice = None,
     as_json: Json = False,
 ) -> None:
     """Make saved replies again from their receipts. Exit with 1 if one differs."""
-    history = History.load(file, conversation)
+    history = _load(source, conversation)
     given = files.single_document(inputs.read_bytes()) if inputs else {}
     if not isinstance(given, dict):
         raise SettingError("--inputs must hold a JSON object.")
@@ -168,16 +183,17 @@ def replay(
         except TypeError:
             raise SettingError("The profile in --inputs is an object of system_prompt, prefix and suffix.") from None
     receipts = {index: m.receipt for index, m in enumerate(history) if m.receipt and message in (None, index)}
+    skipped = [index for index, receipt in receipts.items() if message is None and not receipt.replayable]
+    receipts = {index: receipt for index, receipt in receipts.items() if index not in skipped}
     if not receipts:
-        raise SettingError("There is no reply with a receipt to replay. History.save keeps receipts; to_json does not.")
+        raise SettingError("There is no replayable reply. History.save keeps receipts; to_json does not.")
     needed = max((r.input_tokens or 0) + (r.sampling["max_tokens"] or 0) for r in receipts.values())
-    with open_model(model, n_ctx=n_ctx or needed or None) as opened:
+    with open_model(model, n_ctx=n_ctx or needed or None, mmproj_path=mmproj) as opened:
         for index, receipt in receipts.items():
             try:
                 if opened.replay(receipt, history, **given).message != history[index]:
                     raise ReplayError("The saved text is not what the model wrote.")
             except ReplayError as error:
                 raise ReplayError(f"Message {index}: {error}") from error
-    output.result(
-        {"ok": True, "replayed": list(receipts)}, f"{len(receipts)} replies replayed, each identical", as_json=as_json
-    )
+    text = f"{len(receipts)} replies replayed, each identical" + f"; {len(skipped)} are not replayable" * bool(skipped)
+    output.result({"ok": True, "replayed": list(receipts), "not_replayable": skipped}, text, as_json=as_json)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from turnchain.model.model import Model
 
 File = Annotated[Path, Argument(help="A conversation file, in any format that History.load reads.")]
+Source = Annotated[str, Argument(help="A conversation file, a SQLite store, or a store's URL.")]
 Choice = Annotated[str | None, Option("--conversation", help="Which conversation, if the file holds several.")]
 _MODEL = Option("--model", "-m", help="A GGUF file, hf://owner/repository/file.gguf, or a llama-server's URL.")
 ModelName = Annotated[str, _MODEL]

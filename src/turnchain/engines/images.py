@@ -6,16 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from turnchain.errors import ImageError, LimitError
-
-MAX_IMAGES = 64
-MAX_IMAGE_BYTES = 32 * 2**20
+from turnchain.messages.message import MAX_IMAGE_BYTES, MAX_IMAGES
 
 
 def read_images(images: Any) -> tuple[bytes, ...]:
     """Each image's encoded bytes, from bytes, a path or a Pillow image."""
     images = list(images) if isinstance(images, list | tuple) else [images]
     if len(images) > MAX_IMAGES:
-        raise LimitError(f"A turn may have at most {MAX_IMAGES} images.")
+        raise LimitError(f"A message may have at most {MAX_IMAGES} images.")
     return tuple(map(_read, images))
 
 
@@ -31,6 +29,4 @@ def _read(image: Any) -> bytes:
         image = encoded.getvalue()
     if not isinstance(image, bytes):
         raise ImageError(f"An image is bytes, a path or a Pillow image, not {type(image).__name__}.")
-    if len(image) > MAX_IMAGE_BYTES:
-        raise LimitError(f"An image may be at most {MAX_IMAGE_BYTES // 2**20} MiB.")
     return image

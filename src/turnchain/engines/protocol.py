@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from turnchain.engines.settings import Sampling
+from turnchain.engines.sampling import Sampling
 from turnchain.messages.receipt import State
 from turnchain.prompt.request import Delta, Prompt
 
@@ -25,6 +25,7 @@ class Task:
     prompt: Prompt
     sampling: Sampling
     """With every default filled in. `max_tokens` is None only if the window is unknown."""
+    input_tokens: int | None
     conversation: str
     """A hexadecimal key that is the same on every turn of one conversation."""
     named: bool
@@ -32,6 +33,8 @@ class Task:
     id_seed: str
     """Differs from turn to turn, so that the ids of tool calls do too."""
     alone: bool = False
+    streamed: bool = True
+    """If not, nobody sees a part of the reply before its end, so an engine may start it again."""
 
 
 @dataclass(frozen=True, kw_only=True)

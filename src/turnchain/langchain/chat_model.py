@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput, ModelProfile
 from langchain_core.messages import AIMessage, BaseMessage
@@ -14,15 +14,15 @@ from pydantic import ConfigDict, PrivateAttr
 
 from turnchain.errors import OutputError, SettingError, TurnchainError
 from turnchain.langchain import outputs, structured
+from turnchain.langchain.calls import Call, CallAwareChatModel, named
 from turnchain.langchain.errors import as_langchain_errors
 from turnchain.langchain.settings import ChatSettings
-from turnchain.langchain.threads import ThreadedChatModel, named
 from turnchain.model.model import Model
-from turnchain.model.plan import logprobs_option
+from turnchain.model.options import logprobs_option, merged
 from turnchain.model.rebuilt import Rebuilt
 
 
-class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
+class ChatLlamaCpp(CallAwareChatModel, ChatSettings):
     """A llama.cpp model, in this process (`model_path`) or on a llama-server (`base_url`)."""
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
@@ -39,6 +39,11 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
     def core(self) -> Model:
         self._core = self._core.following(self._fields(), self.make_model)
         return self._core.model
+
+    def for_call(self, call: Call) -> Self:
+        # A changed field must rebuild the model here, once, and not in each call's copy.
+        self._core = self._core.following(self._fields(), self.make_model)
+        return super().for_call(call)
 
     def _fields(self) -> list[Any]:
         fields = vars(self) | {"grammar": getattr(self.grammar, "_grammar", self.grammar)}
@@ -88,7 +93,7 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
         """The Model's options for LangChain's call arguments."""
         options = {name: value for name, value in kwargs.items() if name not in ("stream", structured.KEEP_INVALID)}
         options["logprobs"] = logprobs_option(options.get("logprobs"), options.pop("top_logprobs", None))
-        options["stop"] = stop or options.get("stop")
+        options = merged(options, {"stop": stop or None})
         options["tools"] = [convert_to_openai_tool(tool) for tool in options.get("tools") or ()]
         choice = options.get("tool_choice")
         if isinstance(choice, dict):
@@ -96,7 +101,7 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
         elif isinstance(choice, bool):
             options["tool_choice"] = "any" if choice else None
         if (response_format := options.pop("response_format", None)) is not None:
-            options["schema"] = structured.schema_of_format(response_format)
+            options = merged(options, {"schema": structured.schema_of_format(response_format)})
         return options
 
     def _options(self, stop: list[str] | None, kwargs: dict[str, Any]) -> Any:
@@ -106,8 +111,9 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         with as_langchain_errors():
+            window = self._call.window_for(messages)
             try:
-                message = outputs.message(self.core.generate(messages, **self._options(stop, kwargs)))
+                message = outputs.message(self.core.generate(window, **self._options(stop, kwargs)))
             except OutputError as error:
                 message = structured.invalid_message(error, kwargs)
         return ChatResult(generations=[ChatGeneration(message=message)])
@@ -116,8 +122,9 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         with as_langchain_errors():
+            window = self._call.window_for(messages)
             try:
-                message = outputs.message(await self.core.agenerate(messages, **self._options(stop, kwargs)))
+                message = outputs.message(await self.core.agenerate(window, **self._options(stop, kwargs)))
             except OutputError as error:
                 message = structured.invalid_message(error, kwargs)
         return ChatResult(generations=[ChatGeneration(message=message)])
@@ -125,7 +132,12 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
     def _stream(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
-        with as_langchain_errors(), self.core.stream(messages, **self._options(stop, kwargs)) as stream:
+        with (
+            as_langchain_errors(),
+            self.core.stream(self._call.window_for(messages), **self._options(stop, kwargs)) as stream,
+        ):
+            if self._call.stop:
+                self._call.stop.watch(stream)
             convert = outputs.ChunkConverter(self.output_version)
             try:
                 for chunk in stream:
@@ -137,7 +149,9 @@ class ChatLlamaCpp(ThreadedChatModel, ChatSettings):
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
         with as_langchain_errors():
-            async with self.core.astream(messages, **self._options(stop, kwargs)) as stream:
+            async with self.core.astream(self._call.window_for(messages), **self._options(stop, kwargs)) as stream:
+                if self._call.stop:
+                    self._call.stop.watch(stream)
                 convert = outputs.ChunkConverter(self.output_version)
                 try:
                     async for chunk in stream:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from turnchain.errors import SettingError
 from turnchain.langchain.chat_model import ChatLlamaCpp, unwrap, widened
 from turnchain.langchain.outputs import read_logprobs
+from turnchain.langchain.stopping import AsyncStoppable, Stop, Stoppable
 from turnchain.langchain.value import ConversationValue
 from turnchain.messages.history import History
 from turnchain.messages.message import ToolCall
@@ -21,6 +22,16 @@ from turnchain.trimming.window import Window
 
 class ReplyChunk(Chunk):
     """LangChain adds a stream up before a step that needs the whole. These add up to the Reply."""
+
+    _stop: Stop | None = None
+
+    def cancel(self) -> None:
+        """Stop the model, from any thread. The stream then ends with the partial reply, which Save stores."""
+        if self._stop:
+            self._stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stop": None}
 
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, ReplyChunk):
@@ -52,24 +63,34 @@ class Generate(Runnable[Any, Reply]):
         return await self._acall_with_config(run, input, config)
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
+        stop = Stop()
+
         def run(inputs: Iterator[Any], run_manager: Any, config: RunnableConfig) -> Iterator[Any]:
-            collected = _Collected(_value(next(inputs)))
-            yield from map(collected.add, self._llm.stream(collected.value, config, **kwargs))
+            collected = _Collected(next(inputs), stop)
+            try:
+                yield from map(collected.add, self._llm.stream(collected.value, config, **kwargs))
+            finally:
+                stop()
             yield collected.end()
 
-        return self._transform_stream_with_config(iter([input]), run, config)
+        return Stoppable(self._transform_stream_with_config(iter([input]), run, config), stop)
 
     def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> AsyncIterator[Any]:
+        stop = Stop()
+
         async def once() -> AsyncIterator[Any]:
             yield input
 
         async def run(inputs: AsyncIterator[Any], run_manager: Any, config: RunnableConfig) -> AsyncIterator[Any]:
-            collected = _Collected(_value(await anext(inputs)))
-            async for chunk in self._llm.astream(collected.value, config, **kwargs):
-                yield collected.add(chunk)
+            collected = _Collected(await anext(inputs), stop)
+            try:
+                async for chunk in self._llm.astream(collected.value, config, **kwargs):
+                    yield collected.add(chunk)
+            finally:
+                stop()
             yield collected.end()
 
-        return self._atransform_stream_with_config(once(), run, config)
+        return AsyncStoppable(self._atransform_stream_with_config(once(), run, config), stop)
 
     def batch(self, inputs: list[Any], config: Any = None, **kwargs: Any) -> list[Reply]:
         return super().batch(inputs, widened(config, self._width), **kwargs)
@@ -80,14 +101,14 @@ class Generate(Runnable[Any, Reply]):
 
 
 class _Collected:
-    def __init__(self, value: ConversationValue) -> None:
-        self.value = value
+    def __init__(self, input: Any, stop: Stop) -> None:
+        self.value = ConversationValue(window=Window.of(input), stop=stop)
         self._parts: list[AIMessageChunk] = []
 
     def add(self, part: AIMessageChunk) -> ReplyChunk:
         self._parts.append(part)
         chunk = ReplyChunk(part.text)
-        chunk.thinking = _thinking(part)
+        chunk.thinking, chunk._stop = _thinking(part), self.value.stop
         chunk.tool_calls = tuple(ToolCall(call["name"], call["args"], call["id"]) for call in part.tool_calls)
         return chunk
 

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from turnchain.errors import MissingExtraError
+from turnchain.langchain.calls import Call
+from turnchain.langchain.chat_model import ChatLlamaCpp
 from turnchain.langchain.steps import Trim
 
 try:
@@ -29,10 +31,9 @@ class TrimMiddleware(AgentMiddleware[Any, Any]):
         tools = [*request.tools, *(spec.schema for spec in getattr(request.response_format, "schema_specs", ()))]
         window = Trim(llm, tools=tools, **self._options).invoke(messages).window
         kept: list[Any] = [messages[index] for index in window.dropped.complement(len(messages))]
-        # The state's own messages are left unmarked.
-        kept = window.issue([message.model_copy() for message in kept[:1]] + kept[1:])
         has_system = bool(system) and 0 not in window.dropped
-        return request.override(system_message=kept[0] if has_system else None, messages=kept[has_system:])
+        model = request.model.for_call(Call(window, kept)) if isinstance(request.model, ChatLlamaCpp) else request.model
+        return request.override(model=model, system_message=kept[0] if has_system else None, messages=kept[has_system:])
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
         return handler(self._trimmed(request))

@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.tool import tool_call, tool_call_chunk
 from langchain_core.outputs import ChatGenerationChunk
 
-from turnchain.messages.export import invalid_call_to_langchain
+from turnchain.messages.export import invalid_call_to_langchain, langchain_metadata
 from turnchain.model.reply import Chunk, Reply
 from turnchain.prompt.request import Logprob
 
@@ -18,17 +18,15 @@ def _closing_fields(reply: Reply) -> dict[str, Any]:
     reason = "length" if reply.state != "complete" else "tool_calls" if reply.tool_calls else "stop"
     fields: dict[str, Any] = {
         "response_metadata": {
+            **langchain_metadata(reply.message),
             "model_name": receipt.model["name"],
             "finish_reason": reason,
             "normalized_finish_reason": reason.removesuffix("s"),
-            "receipt": receipt.to_dict(),
         },
         "additional_kwargs": {} if reply.parsed is None else {"parsed": reply.parsed},
     }
     if reply.logprobs is not None:
         fields["response_metadata"]["logprobs"] = {"content": list(map(_write_logprob, reply.logprobs))}
-    if reply.invalid_calls:
-        fields["response_metadata"]["invalid_tool_calls"] = list(map(invalid_call_to_langchain, reply.invalid_calls))
     if receipt.input_tokens is not None and receipt.output_tokens is not None:
         fields["usage_metadata"] = {
             "input_tokens": receipt.input_tokens,

@@ -1,12 +1,15 @@
 """Steps that load a conversation before a chain and save its new turn after it, keyed by `thread_id`."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.runnables import ConfigurableFieldSpec, Runnable, RunnableConfig
 from langchain_core.runnables.config import run_in_executor
 
-from turnchain.errors import ConflictError, MessageError, SettingError
+from turnchain.errors import MessageError, SettingError
+from turnchain.langchain.generate import ReplyChunk
+from turnchain.messages.commits import with_head_found
 from turnchain.model.reply import Reply
 
 if TYPE_CHECKING:
@@ -45,7 +48,7 @@ class Load(_OnStore):
 
 
 class Save(_OnStore):
-    """Stores a Reply's question and answer together, and passes the reply or its stream on unchanged."""
+    """Stores all that is new in a Reply's history since Load, and passes the reply or its stream on unchanged."""
 
     def _keep(self, item: Any, config: RunnableConfig) -> Any:
         reply = getattr(item, "reply", item)
@@ -53,25 +56,27 @@ class Save(_OnStore):
             return item
         if not isinstance(reply, Reply):
             raise MessageError(f"Save stores a Reply, not {type(item).__name__}. Put Generate(llm) before it.")
-        name = self._name(config)
-        stored = self._store.load(name, missing_ok=True)
-        # The chain may have put a system prompt and examples around what it loaded, so hashes cannot be compared.
-        if stored and not any(m == stored[-1] and m.receipt == stored[-1].receipt for m in reversed(reply.history)):
-            raise ConflictError(f"{name!r} has a turn that this reply did not see. Ask again.", reply.history)
-        self._store.save(name, stored.append(reply, allow_partial=True))
+        name, history = self._name(config), reply.history
+        if not history.head(name):
+            history = with_head_found(name, self._store.load(name, missing_ok=True), history, len(reply.turn))
+        self._store.commit(name, history, [history if history == reply.history else reply.history])
         return item
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         (kept,) = self.transform(iter([input]), config)
         return kept
 
+    # When a step is closed, LangChain reads the rest of its input for the trace. So the input is stopped first.
+
     def transform(self, input: Iterator[Any], config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
         def run(items: Iterator[Any], run_manager: Any, config: RunnableConfig) -> Iterator[Any]:
             return (self._keep(item, config) for item in items)
 
-        return self._transform_stream_with_config(input, run, config)
+        for item in self._transform_stream_with_config(input, run, config):
+            with _stopping_on_exit(item):
+                yield item
 
-    def atransform(
+    async def atransform(
         self, input: AsyncIterator[Any], config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         async def run(items: AsyncIterator[Any], run_manager: Any, config: RunnableConfig) -> AsyncIterator[Any]:
@@ -79,4 +84,16 @@ class Save(_OnStore):
                 is_piece = getattr(item, "reply", item) is None
                 yield item if is_piece else await run_in_executor(config, self._keep, item, config)
 
-        return self._atransform_stream_with_config(input, run, config)
+        async for item in self._atransform_stream_with_config(input, run, config):
+            with _stopping_on_exit(item):
+                yield item
+
+
+@contextmanager
+def _stopping_on_exit(item: Any) -> Iterator[None]:
+    try:
+        yield
+    except GeneratorExit:
+        if isinstance(item, ReplyChunk):
+            item.cancel()
+        raise

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from turnchain.errors import SettingError
 from turnchain.model.model import Model
-from turnchain.model.plan import logprobs_option
+from turnchain.model.options import logprobs_option, merged
 
 # langchain-community's arguments that are accepted at the value which describes what turnchain does anyway.
 _FIXED = {"f16_kv": True, "logits_all": False, "vocab_only": False, "echo": False, "n_parts": -1}
@@ -97,4 +97,4 @@ class ChatSettings(BaseModel):
         for name in ("n_batch", *(() if self.base_url else _SERVER_ONLY)):
             del given[name]
         extra = given.pop("model_kwargs")
-        return Model(**given | extra)
+        return Model(**merged(given, extra))

@@ -18,6 +18,7 @@ from turnchain.messages.convert import ROLE_NAMES
 from turnchain.messages.history import History
 from turnchain.messages.message import Message
 from turnchain.model.model import Model
+from turnchain.model.options import merged
 from turnchain.model.reply import Reply
 from turnchain.trimming.passages import TEMPLATE
 from turnchain.trimming.trim import Drop, trim
@@ -87,8 +88,7 @@ class Assemble(_Step):
     """`assemble` over constants, keys, callables and Runnables. They land in argument order; None is skipped."""
 
     def _make(self, input: Any, *values: Any) -> Window:
-        images: list[bytes] = []
-        return Window(assemble(*values, images=images), images=tuple(images))
+        return Window(assemble(*values))
 
 
 class Append(_Step):
@@ -112,7 +112,15 @@ class Append(_Step):
                 f"Append adds one message, but its content holds {len(added)}. Use Assemble for several."
             )
         message = (
-            added[0] if added[0].role == self._role else Message(self._role, added[0].content, partial=added[0].partial)
+            added[0]
+            if added[0].role == self._role
+            else Message(
+                self._role,
+                added[0].content,
+                partial=added[0].partial,
+                images=added[0].images,
+                attachments=added[0].attachments,
+            )
         )
         return window.extended(History().append(message, allow_partial=self._allow_partial))
 
@@ -174,7 +182,8 @@ def _question(input: Any) -> str:
 
 def _model_and_options(llm: Any, tools: Sequence[Any] | None) -> tuple[Model | None, dict[str, Any]]:
     model, bound = unwrap(llm)
-    bound |= {"tools": [convert_to_openai_tool(tool) for tool in tools]} if tools else {}
+    given, own = ([convert_to_openai_tool(tool) for tool in some or ()] for some in (tools, bound.pop("tools", None)))
+    bound |= merged({"tools": given or None}, {"tools": own or None})
     if isinstance(model, ChatLlamaCpp):
         return model.core, model.request_options({k: v for k, v in bound.items() if not k.startswith("ls_")})
     return model if isinstance(model, Model) else None, {"tools": bound.get("tools")}

@@ -1,12 +1,13 @@
 """The value that passes from step to step."""
 
-import base64
-from typing import Annotated, Any
+from typing import Annotated
 
 from langchain_core.messages import BaseMessage, get_buffer_string
 from langchain_core.prompt_values import PromptValue
-from pydantic import InstanceOf, PlainSerializer, WithJsonSchema
+from pydantic import Field, InstanceOf, PlainSerializer, WithJsonSchema
+from pydantic.json_schema import SkipJsonSchema
 
+from turnchain.langchain.stopping import Stop
 from turnchain.messages.history import History
 from turnchain.trimming.window import Window
 
@@ -19,6 +20,8 @@ class ConversationValue(PromptValue):
         PlainSerializer(lambda window: window.history.to_openai()),
         WithJsonSchema({"type": "array", "items": {"type": "object"}}),
     ]
+    stop: SkipJsonSchema[InstanceOf[Stop] | None] = Field(default=None, exclude=True, repr=False)
+    """Lets Generate cancel its call, through whatever bindings and fallbacks wrap the model."""
 
     @classmethod
     def is_lc_serializable(cls) -> bool:
@@ -31,7 +34,8 @@ class ConversationValue(PromptValue):
 
     @property
     def images(self) -> tuple[bytes, ...]:
-        return self.window.images
+        """Those of the current question."""
+        return self.history[self.history.tip.last_user - 1].images if self.history.tip.last_user else ()
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -41,20 +45,10 @@ class ConversationValue(PromptValue):
         return self.window.history
 
     def to_messages(self) -> list[BaseMessage]:
-        kept = self.window.history
-        messages = kept.to_langchain()
-        if self.images:
-            question = messages[kept.tip.last_user - 1]
-            question.content = [*map(_image_block, self.images), {"type": "text", "text": question.content}]
-        return self.window.issue(messages)
+        return self.window.history.to_langchain()
 
     def to_string(self) -> str:
         return get_buffer_string(self.to_messages())
 
     def _repr_html_(self) -> str:
         return self.window._repr_html_()
-
-
-def _image_block(data: bytes) -> dict[str, Any]:
-    kind = {b"\xff\xd8": "image/jpeg", b"GI": "image/gif", b"RI": "image/webp"}.get(data[:2], "image/png")
-    return {"type": "image", "base64": base64.b64encode(data).decode(), "mime_type": kind}

@@ -2,23 +2,25 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from llama_index.core import Settings
 from llama_index.core.base.base_retriever import BaseRetriever
-from llama_index.core.base.llms.types import ChatMessage, ChatResponse
+from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.chat_engine.types import AgentChatResponse, BaseChatEngine, StreamingAgentChatResponse
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import NodeWithScore, QueryBundle, TextNode
-from llama_index.core.tools import ToolOutput
 
 from turnchain.errors import SettingError
+from turnchain.llamaindex.fitted_turn import FittedTurn
+from turnchain.llamaindex.links import issue
 from turnchain.llamaindex.llm import LlamaCPP
 from turnchain.llamaindex.memory import HistoryMemory
-from turnchain.model.plan import FOLDED_SYSTEM
 from turnchain.trimming.passages import TEMPLATE
-from turnchain.trimming.window import Passage
+from turnchain.trimming.window import FOLDED_SYSTEM, Passage, Window
+
+_MOST_STREAMS = 256
 
 
 @dataclass(kw_only=True)
@@ -31,6 +33,7 @@ class FittedChatEngine(BaseChatEngine):
     system_prompt: str | None = None
     node_postprocessors: Sequence[BaseNodePostprocessor] = ()
     template: str = TEMPLATE
+    _streamed: list[FittedTurn] = field(default_factory=list, init=False, repr=False)
 
     @classmethod
     def from_defaults(
@@ -51,18 +54,22 @@ class FittedChatEngine(BaseChatEngine):
     def reset(self) -> None:
         self.memory.reset()
 
-    def _begin(self, question: str, nodes: list[NodeWithScore], chat_history: list[ChatMessage] | None) -> "_Turn":
+    def _begin(self, question: str, nodes: list[NodeWithScore], chat_history: list[ChatMessage] | None) -> FittedTurn:
         if chat_history is not None:
             self.memory.set(chat_history)
         for postprocessor in self.node_postprocessors:
             nodes = postprocessor.postprocess_nodes(nodes, query_bundle=QueryBundle(question))
+        for earlier in self._streamed[:]:
+            earlier.keep_if_left()
+        self._streamed = [earlier for earlier in self._streamed[-_MOST_STREAMS:] if not earlier.turn.is_over]
+        turn = self.memory.ledger.announce(question)
+        history = turn.history.append("user", question)
         window = self.llm.core.fit_passages(
-            self.memory.current().append("user", question),
+            Window(history, adjustments=(FOLDED_SYSTEM,) if self.system_prompt and history.system else ()),
             nodes,
             history_share=1 - self.memory.context_share,
             template=self.template,
             system_prompt=self.system_prompt,
-            adjustments=[FOLDED_SYSTEM],
         )
         system = [ChatMessage(self.system_prompt, role="system")] if self.system_prompt else []
         used = [_node(passage) for passage in window.passages]
@@ -71,66 +78,30 @@ class FittedChatEngine(BaseChatEngine):
             "shortened": [passage.source.node_id for passage in window.passages if passage.shortened],
             "omitted": [node.node_id for node in nodes[len(used) :]],
         }
-        return _Turn(self.memory, question, system + window.issue(window.history.to_llamaindex()), used, report)
+        return FittedTurn(self.memory, turn, question, system + issue(turn, window), used, report)
 
-    async def _abegin(self, question: str, chat_history: list[ChatMessage] | None) -> "_Turn":
+    async def _abegin(self, question: str, chat_history: list[ChatMessage] | None) -> FittedTurn:
         return await asyncio.to_thread(self._begin, question, await self.retriever.aretrieve(question), chat_history)
 
     def chat(self, message: str, chat_history: list[ChatMessage] | None = None) -> AgentChatResponse:
         turn = self._begin(message, self.retriever.retrieve(message), chat_history)
-        return turn.response(turn.seen(self.llm.chat(turn.messages, conversation=self.memory.name)))
+        return turn.response(self.llm.chat(turn.messages))
 
     async def achat(self, message: str, chat_history: list[ChatMessage] | None = None) -> AgentChatResponse:
         turn = await self._abegin(message, chat_history)
-        return turn.response(await turn.aseen(await self.llm.achat(turn.messages, conversation=self.memory.name)))
+        return await asyncio.to_thread(turn.response, await self.llm.achat(turn.messages))
 
     def stream_chat(self, message: str, chat_history: list[ChatMessage] | None = None) -> StreamingAgentChatResponse:
         turn = self._begin(message, self.retriever.retrieve(message), chat_history)
-        parts = self.llm.stream_chat(turn.messages, conversation=self.memory.name)
-        return turn.streaming(chat_stream=(turn.seen(part) for part in parts))
+        self._streamed.append(turn)
+        return turn.streaming(self.llm.stream_chat(turn.messages))
 
     async def astream_chat(
         self, message: str, chat_history: list[ChatMessage] | None = None
     ) -> StreamingAgentChatResponse:
         turn = await self._abegin(message, chat_history)
-        parts = await self.llm.astream_chat(turn.messages, conversation=self.memory.name)
-        return turn.streaming(achat_stream=(await turn.aseen(part) async for part in parts))
-
-
-@dataclass
-class _Turn:
-    memory: HistoryMemory
-    question: str
-    messages: list[ChatMessage]
-    nodes: list[NodeWithScore]
-    report: dict[str, Any]
-
-    def seen(self, response: ChatResponse) -> ChatResponse:
-        """Remember the question and its answer together, once the answer has ended."""
-        if "receipt" in response.additional_kwargs:
-            self.report["receipt"] = response.additional_kwargs["receipt"]
-            self.memory.put_messages([ChatMessage(self.question), response.message])
-        return response
-
-    async def aseen(self, response: ChatResponse) -> ChatResponse:
-        return await asyncio.to_thread(self.seen, response) if "receipt" in response.additional_kwargs else response
-
-    def _sources(self) -> dict[str, Any]:
-        output = ToolOutput(
-            tool_name="retriever",
-            content=self.report["context"],
-            raw_input={"message": self.question},
-            raw_output=self.nodes,
-        )
-        return {"sources": [output], "source_nodes": self.nodes}
-
-    def response(self, answer: ChatResponse) -> AgentChatResponse:
-        return AgentChatResponse(response=answer.message.content or "", metadata=self.report, **self._sources())
-
-    def streaming(self, **stream: Any) -> StreamingAgentChatResponse:
-        response = StreamingAgentChatResponse(is_writing_to_memory=False, **stream, **self._sources())
-        vars(response)["metadata"] = self.report
-        return response
+        self._streamed.append(turn)
+        return turn.astreaming(await self.llm.astream_chat(turn.messages))
 
 
 def _node(passage: Passage) -> NodeWithScore:

@@ -27,7 +27,7 @@ from turnchain.errors import OutputError, SettingError
 from turnchain.llamaindex import requests, responses
 from turnchain.messages.history import History
 from turnchain.model.model import Model
-from turnchain.model.plan import reply_reserve
+from turnchain.model.options import merged, reply_reserve
 from turnchain.model.rebuilt import Rebuilt
 
 
@@ -63,11 +63,13 @@ class LlamaCPP(FunctionCallingLLM):
         self._core = Rebuilt(self._settings(), Model(**self._settings()))
 
     def _settings(self) -> dict[str, Any]:
-        names = ("model_path", "base_url", "model", "temperature", "seed", "overflow")
+        names = ("model_path", "base_url", "model", "temperature", "seed")
         settings = {name: getattr(self, name) for name in names}
         settings |= {"n_ctx": self.context_window, "max_tokens": self.max_new_tokens}
         settings["api_key"] = self.api_key and self.api_key.get_secret_value()
-        return settings | self.generate_kwargs | self.model_kwargs
+        # A copy or a serialised LLM has the default written out, so the default cannot count as a second value.
+        settings["overflow"] = None if self.overflow == "trim" else self.overflow
+        return {"overflow": "trim"} | merged(settings, self.generate_kwargs, self.model_kwargs)
 
     @classmethod
     def class_name(cls) -> str:
@@ -97,7 +99,9 @@ class LlamaCPP(FunctionCallingLLM):
         templates, fill = getattr(prompt, "message_templates", ()), super()._get_messages
 
         def format(variables: dict[str, Any]) -> requests.Formatted:
-            return requests.restore_history(fill(prompt, **variables), templates)
+            return requests.from_template(
+                fill(prompt, **variables), templates, [*variables.values(), *prompt.kwargs.values()]
+            )
 
         return (
             requests.fit_context(self.core, format, prompt_args, schema)
@@ -106,25 +110,29 @@ class LlamaCPP(FunctionCallingLLM):
         )
 
     def _chunks(self, messages: Sequence[ChatMessage], kwargs: dict[str, Any]) -> ChatResponseGen:
-        window, options = requests.read(messages, kwargs)
-        with self.core.stream(window, **options) as stream:
-            yield from map(responses.Accumulator(), stream)
+        call = requests.read(messages, kwargs)
+        with call.under_way(), self.core.stream(call.window, **call.options) as stream:
+            yield from map(responses.Accumulator(call.turn, stream), stream)
 
     async def _achunks(self, messages: Sequence[ChatMessage], kwargs: dict[str, Any]) -> ChatResponseAsyncGen:
-        (window, options), accumulate = requests.read(messages, kwargs), responses.Accumulator()
-        async with self.core.astream(window, **options) as stream:
-            async for chunk in stream:
-                yield accumulate(chunk)
+        call = requests.read(messages, kwargs)
+        with call.under_way():
+            async with self.core.astream(call.window, **call.options) as stream:
+                accumulate = responses.Accumulator(call.turn, stream)
+                async for chunk in stream:
+                    yield accumulate(chunk)
 
     @llm_chat_callback()
     def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
-        window, options = requests.read(messages, kwargs)
-        return responses.whole(self.core.generate(window, **options))
+        call = requests.read(messages, kwargs)
+        with call.under_way():
+            return responses.whole(self.core.generate(call.window, **call.options), call.turn)
 
     @llm_chat_callback()
     async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
-        window, options = requests.read(messages, kwargs)
-        return responses.whole(await self.core.agenerate(window, **options))
+        call = requests.read(messages, kwargs)
+        with call.under_way():
+            return responses.whole(await self.core.agenerate(call.window, **call.options), call.turn)
 
     @llm_chat_callback()
     def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:

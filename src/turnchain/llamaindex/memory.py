@@ -1,24 +1,23 @@
 """HistoryMemory: a LlamaIndex memory that keeps a whole History and hands out a window of it."""
 
 import asyncio
-import base64
-import threading
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from dataclasses import replace
+from itertools import takewhile
 from typing import Annotated, Any
 
-from llama_index.core.base.llms.types import ChatMessage, ImageBlock
+from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.memory import BaseMemory
 from llama_index.core.utils import get_tokenizer
-from pydantic import BeforeValidator, Field, InstanceOf, PlainSerializer, PrivateAttr
+from pydantic import Base64Bytes, BeforeValidator, Field, PlainSerializer, PrivateAttr, TypeAdapter, model_validator
 
 from turnchain.errors import ContextOverflowError, SettingError
-from turnchain.llamaindex import exchange
+from turnchain.llamaindex.ledger import Ledger, ends_turn
+from turnchain.llamaindex.links import ambient, issue, link_of
 from turnchain.llamaindex.llm import LlamaCPP
-from turnchain.messages import files, snapshot
 from turnchain.messages.history import History
-from turnchain.messages.message import Message
-from turnchain.model.plan import reply_reserve
-from turnchain.trimming.passages import largest
+from turnchain.model.options import reply_reserve
 from turnchain.trimming.protection import Protected
 from turnchain.trimming.trim import trim
 from turnchain.trimming.window import Window
@@ -27,13 +26,6 @@ from turnchain.trimming.window import Window
 _MARKUP_TOKENS, _TEMPLATE_TOKENS = 16, 130
 # Stock synthesizers keep this much of the window empty, and raise if it is not there.
 _SYNTHESIZER_PADDING = 500
-_changing = threading.Lock()
-
-
-def _read_history(value: Any) -> History:
-    if isinstance(value, dict) and "turnchain_file" in value:
-        return History.at(snapshot.read_with_marks(value))
-    return History.of(value)
 
 
 def _open_store(url: str) -> Any:
@@ -42,16 +34,10 @@ def _open_store(url: str) -> Any:
     return Store(url)
 
 
-def _write_history(history: History) -> Any:
-    return files.single_document(snapshot.write_with_marks(history.tip))
-
-
 class HistoryMemory(BaseMemory):
     """Nothing is ever evicted: `history` has every message, with the text and receipt that the model gave."""
 
-    history: Annotated[InstanceOf[History], BeforeValidator(_read_history), PlainSerializer(_write_history)] = Field(
-        default_factory=History
-    )
+    history: History = Field(default_factory=History)
     llm: LlamaCPP | None = Field(default=None, description="Counts exactly. Without it, tiktoken's cl100k_base counts.")
     token_limit: int | None = Field(default=None, description="By default the LLM's window, less room for the reply.")
     context_share: float = Field(default=0.5, ge=0, le=1, description="The budget left to an engine that retrieves.")
@@ -62,9 +48,21 @@ class HistoryMemory(BaseMemory):
         PlainSerializer(lambda store: store and store.url),
     ] = None
     name: str | None = Field(default=None, description="The conversation's name in `store`.")
-    images: list[str] = Field(default_factory=list, description="The open question's, in base64, until it is answered.")
-    _exchange: exchange.Exchange = PrivateAttr(default_factory=exchange.Exchange)
-    _saved: int = PrivateAttr(default=0)
+    pending: int | None = Field(default=None, description="How many of the last messages still await their answer.")
+    _ledger: Ledger | None = PrivateAttr(default=None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, values: Any) -> Any:
+        """The first serialised form has no `pending`, and holds the open question's images beside the history."""
+        if not isinstance(values, dict) or "images" not in values:
+            return values
+        messages = list(History.of(values.get("history")))
+        if images := TypeAdapter(tuple[Base64Bytes, ...]).validate_python(values["images"]):
+            question = max(index for index, message in enumerate(messages) if message.role == "user")
+            messages[question] = replace(messages[question], images=images)
+        pending = sum(1 for _ in takewhile(lambda message: not ends_turn(message), reversed(messages)))
+        return {**values, "history": History.raw(messages), "pending": pending}
 
     @classmethod
     def class_name(cls) -> str:
@@ -83,10 +81,29 @@ class HistoryMemory(BaseMemory):
     def model_post_init(self, context: Any) -> None:
         if (self.store is None) != (self.name is None):
             raise SettingError("Give store and name together.")
-        if self.store is not None:
-            stored = self.store.load(self.name, missing_ok=True)
-            self.history = stored or self.store.save(self.name, self.history)
-            self._saved = len(self.history)
+        self._start()
+
+    def _start(self) -> Ledger:
+        self._ledger = ledger = Ledger(self.store, self.name, self._publish)
+        ledger.start(self.history, self.pending)
+        return ledger
+
+    def _publish(self, history: History, pending: int) -> None:
+        vars(self).update(history=history, pending=pending)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "history":
+            self.set(value)
+            return
+        super().__setattr__(name, value)
+        if name in ("store", "name"):
+            self._ledger, self.pending = None, 0
+
+    @property
+    def ledger(self) -> Ledger:
+        # A copy of a memory starts with the original's.
+        is_own = self._ledger and self._ledger.publish.__self__ is self  # type: ignore[attr-defined]
+        return self._ledger if self._ledger and is_own else self._start()
 
     @property
     def tokenizer_fn(self) -> Callable[[str], Sequence[Any]]:
@@ -94,29 +111,21 @@ class HistoryMemory(BaseMemory):
         return self.llm.core.tokenize if self.llm else get_tokenizer()
 
     def current(self) -> History:
-        """`history`, after catching up with the store unless a turn is under way."""
-        if self.store is not None and len(self.history) == self._saved:
-            self.history = self.store.load(self.name, missing_ok=True)
-            self._saved = len(self.history)
+        """`history`, after catching up with the store."""
+        self.ledger.catch_up()
         return self.history
 
     def get(self, input: str | None = None, initial_token_count: int = 0, **kwargs: Any) -> list[ChatMessage]:
         """The messages that fit. Engines that retrieve pass `input`, and are left room for their passages."""
-        self._listen()
-        window = self._window(self.current(), input, initial_token_count)
-        messages = self._exchange.given = window.issue(window.history.to_llamaindex())
-        if window.images:
-            messages[window.history.tip.last_user - 1].blocks[:0] = [ImageBlock(image=data) for data in window.images]
-        return list(messages)
+        ambient.set(turn := self.ledger.reading(input, ambient.get()))
+        try:
+            return issue(turn, self._window(turn.history, input, initial_token_count))
+        except ContextOverflowError:
+            turn.fail()
+            raise
 
     async def aget(self, input: str | None = None, **kwargs: Any) -> list[ChatMessage]:
-        self._listen()
-        return await asyncio.to_thread(self.get, input, **kwargs)
-
-    def _listen(self) -> None:
-        self._exchange.name = self.name
-        self._exchange.answers.clear()
-        exchange.current.set(self._exchange)
+        return list(await _in_a_thread(self.get, input, **kwargs))
 
     def _window(self, history: History, question: str | None, taken: int) -> Window:
         core = self.llm.core if self.llm else None
@@ -132,9 +141,7 @@ class HistoryMemory(BaseMemory):
             budget = int((budget - max(answer, _SYNTHESIZER_PADDING) - _TEMPLATE_TOKENS) * (1 - self.context_share))
         budget = max(budget - (taken and taken + _MARKUP_TOKENS), 0)
         if is_asked:
-            return trim(
-                Window(history, images=tuple(map(base64.b64decode, self.images))), budget, counter=core, step=self.step
-            )
+            return trim(history, budget, counter=core, step=self.step)
         # The question is not here yet, so the last turn is as droppable as any other.
         asked = history.append("user", question or "")
         try:
@@ -147,50 +154,31 @@ class HistoryMemory(BaseMemory):
         return self.current().to_llamaindex()
 
     def put(self, message: ChatMessage) -> None:
-        if self.store is not None and message.role == "user":
-            # A question that never got its answer is not stored.
-            self.history = self.history[: self._saved]
-            if not self._exchange.answers:
-                self.current()
         self.put_messages([message])
 
     def put_messages(self, messages: list[ChatMessage]) -> None:
-        images: list[bytes] = []
-        added = [self._as_given(message) for message in History.raw(messages, images)]
-        with _changing:
-            self.history += added
-            if any(message.role == "user" for message in added):
-                self.images = [base64.b64encode(data).decode() for data in images]
-        if added and added[-1].role in ("assistant", "system") and not added[-1].tool_calls:
-            self._exchange.answers.clear()
-            self.images = []
-            if self.store is not None:
-                self._save()
+        if messages:
+            turn = self.ledger.put(list(History.raw(messages)), list(map(link_of, messages)), ambient.get())
+            ambient.set(None if turn.is_over else turn)
 
-    def _as_given(self, message: Message) -> Message:
-        if message.role == "assistant" and not message.receipt:
-            for answer in reversed(self._exchange.answers):
-                if answer.content.strip() == message.content.strip() and answer.tool_calls == message.tool_calls:
-                    return answer
-        return message
+    async def aput(self, message: ChatMessage) -> None:
+        await _in_a_thread(self.put, message)
 
-    def _save(self) -> None:
-        unsaved, self.history = self.history, self.history[: self._saved]
-        self.history = self.store.save(self.name, unsaved)
-        self._saved = len(unsaved)
+    async def aput_messages(self, messages: list[ChatMessage]) -> None:
+        await _in_a_thread(self.put_messages, messages)
 
     def set(self, messages: list[ChatMessage]) -> None:
-        history, self.images = History.of(messages), []
-        if self.store is None:
-            self.history = history
-            return
-        stored = self.store.load(self.name, missing_ok=True)
-        shared = largest(min(len(stored), len(history)), lambda length: stored[:length] == history[:length])
-        if shared < len(stored):
-            self.store.rewind(self.name, shared)
-        self.history, self._saved = stored[:shared] + history[shared:], shared
-        self._save()
+        self.ledger.replace(History.of(messages), ambient.get())
 
     def reset(self) -> None:
         """Empty the memory. In a store this is a rewind; `store.delete` removes the text."""
         self.set([])
+
+
+async def _in_a_thread(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Like `asyncio.to_thread`, but the turn that the method begins stays the calling task's."""
+    context = copy_context()
+    try:
+        return await asyncio.to_thread(context.run, method, *arguments, **options)
+    finally:
+        ambient.set(context.get(ambient))

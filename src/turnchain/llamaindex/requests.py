@@ -1,19 +1,21 @@
 """Undoes what stock engines do to a conversation on its way to the LLM."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llama_index.core.base.llms.types import ChatMessage
 
 from turnchain.errors import ContextOverflowError, LimitError
-from turnchain.llamaindex.exchange import current
-from turnchain.messages import origins
+from turnchain.llamaindex.links import Turn, ambient, link_of
 from turnchain.messages.history import History
 from turnchain.model.model import Model
-from turnchain.model.plan import FOLDED_SYSTEM, logprobs_option
+from turnchain.model.options import logprobs_option, merged
 from turnchain.trimming.passages import largest
-from turnchain.trimming.window import Issued, Window
+from turnchain.trimming.window import FOLDED_SYSTEM, Window
 
 _log = logging.getLogger("turnchain")
 _CONTEXT_VARIABLES = ("context_str", "context_msg")
@@ -23,6 +25,7 @@ class Formatted(list[ChatMessage]):
     """Messages that came out of a prompt template."""
 
     shortened = False
+    turn: Turn | None = None
 
 
 def call_options(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -32,38 +35,57 @@ def call_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def read(messages: Sequence[ChatMessage], options: dict[str, Any]) -> tuple[Window, dict[str, Any]]:
+@dataclass(frozen=True)
+class Call:
+    window: Window
+    options: dict[str, Any]
+    turn: Turn | None = None
+
+    @contextmanager
+    def under_way(self) -> Iterator[None]:
+        """Tells the turn that a model is answering it, and if that fails."""
+        if not (turn := self.turn):
+            yield
+            return
+        turn.awaits_answer, turn.has_failed, source = True, False, self.window.source
+        if turn.question is None and source.tip.last_user > len(turn.base):
+            turn.announced = source[source.tip.last_user - 1].content
+        try:
+            yield
+        except (Exception, asyncio.CancelledError, KeyboardInterrupt):
+            turn.fail()
+            raise
+
+
+def read(messages: Sequence[ChatMessage], options: dict[str, Any]) -> Call:
     """The conversation, and `options` with the engine's own system message taken out of it."""
-    options = call_options(options)
+    options, links = call_options(options), list(map(link_of, messages))
+    start = next((index for index, link in enumerate(links) if link.window), None)
+    turn = getattr(messages, "turn", None) if start is None else links[start].turn
+    if turn and turn.name:
+        options = {"conversation": turn.name, **options}
     adjustments = ["shortened_context"] * getattr(messages, "shortened", False)
-    if (exchange := current.get()) and exchange.name and _is_from_engine(messages):
-        options = {"conversation": exchange.name, **options}
-    opens_with_system = len(messages) > 1 and messages[0].role == "system" and not _is_issued(messages[0])
-    if opens_with_system and (messages[1].role == "system" or _is_from_engine(messages)):
-        options = {**options, "system_prompt": History.of(messages[0]).system}
-        messages = messages[1:]
-        adjustments += [FOLDED_SYSTEM] * (messages[0].role == "system")
-    return Window.of(list(messages)), {**options, "adjustments": adjustments}
+    seen, skipped = History.raw(list(messages)), 0
+    is_from_engine = start is not None or isinstance(messages, Formatted)
+    if len(seen) > 1 and seen[0].role == "system" and start != 0 and (seen[1].role == "system" or is_from_engine):
+        options, seen, skipped = merged(options, {"system_prompt": seen[0].content}), seen[1:], 1
+        adjustments += [FOLDED_SYSTEM] * (seen[0].role == "system")
+    issued = None if start is None else links[start].window
+    window = (issued and issued.around(seen, (start or 0) - skipped)) or Window(seen)
+    return Call(replace(window, adjustments=(*window.adjustments, *adjustments)), options, turn)
 
 
-def _is_from_engine(messages: Sequence[ChatMessage]) -> bool:
-    return isinstance(messages, Formatted) or any(map(_is_issued, messages))
-
-
-def _is_issued(message: ChatMessage) -> bool:
-    return isinstance(origins.recall(message), Issued)
-
-
-def restore_history(formatted: list[ChatMessage], templates: Sequence[ChatMessage]) -> Formatted:
+def from_template(
+    formatted: list[ChatMessage], templates: Sequence[ChatMessage], variables: Iterable[Any]
+) -> Formatted:
     """Put back the messages that a memory gave: formatting fills in any {query_str} that a user once typed."""
-    restored, exchange = Formatted(formatted), current.get()
-    # The engines put the history just before the question.
-    if (
-        exchange
-        and exchange.given
-        and list(templates[(place := slice(-len(exchange.given) - 1, -1))]) == exchange.given
-    ):
-        restored[place] = exchange.given
+    restored = Formatted(formatted)
+    for place, template in enumerate(templates, len(formatted) - len(templates)):
+        if link_of(template).window:
+            restored[place] = template
+    # A first turn has no messages to carry its link, and neither has a query engine's prompt.
+    if (turn := ambient.get()) and turn.is_asked_by(variables):
+        restored.turn = turn
     return restored
 
 
@@ -73,9 +95,9 @@ def fit_context(
     """Shorten retrieved text if it alone overflows: engines pack it by another tokenizer's count."""
 
     def fits(messages: Formatted) -> bool:
-        window, options = read(messages, {"schema": schema})
+        call = read(messages, {"schema": schema})
         try:
-            model.trim(window, **options)
+            model.trim(call.window, **call.options)
         except (ContextOverflowError, LimitError):
             return False
         return True

@@ -9,6 +9,7 @@ from llama_index.core.base.llms.types import (
     ChatResponse,
     CompletionResponse,
     LogProb,
+    MessageRole,
     TextBlock,
     ThinkingBlock,
     ToolCallBlock,
@@ -16,25 +17,26 @@ from llama_index.core.base.llms.types import (
 from llama_index.core.program.utils import create_flexible_model
 from pydantic_core import from_json
 
-from turnchain.llamaindex.exchange import current
-from turnchain.messages import origins
+from turnchain.llamaindex.links import Link, LinkedMessage, Turn
 from turnchain.messages.message import ToolCall
 from turnchain.model.reply import Chunk, Reply
+from turnchain.model.streams import AsyncStream, Stream
 from turnchain.prompt.request import Logprob
 
 
-def _message(text: str, thinking: str, calls: tuple[ToolCall, ...]) -> ChatMessage:
+def _blocks(text: str, thinking: str, calls: tuple[ToolCall, ...]) -> list[Any]:
     blocks: list[Any] = [ThinkingBlock(content=thinking)] if thinking else []
     blocks.append(TextBlock(text=text))
     blocks += [ToolCallBlock(tool_call_id=call.id, tool_name=call.name, tool_kwargs=call.arguments) for call in calls]
-    return ChatMessage(role="assistant", blocks=blocks)
+    return blocks
 
 
-def whole(reply: Reply, delta: str | None = None) -> ChatResponse:
-    message, receipt = _message(reply.text, reply.thinking, reply.tool_calls), reply.receipt
-    origins.remember(message, reply.message)
-    if exchange := current.get():
-        exchange.answers.append(reply.message)
+def whole(reply: Reply, turn: Turn | None = None, delta: str | None = None) -> ChatResponse:
+    blocks, receipt = _blocks(reply.text, reply.thinking, reply.tool_calls), reply.receipt
+    message = LinkedMessage(role=MessageRole.ASSISTANT, blocks=blocks, turnchain=reply.message.marks())
+    message._link = Link(turn, reply=reply)
+    if turn:
+        turn.replies.append(reply)
     usage = {"prompt_tokens": receipt.input_tokens, "completion_tokens": receipt.output_tokens}
     facts: dict[str, Any] = {"receipt": receipt.to_dict(), "state": reply.state}
     if reply.invalid_calls:
@@ -57,20 +59,22 @@ def _logprobs(written: Logprob) -> list[LogProb]:
 class Accumulator:
     """LlamaIndex streams the whole message so far with each delta."""
 
-    def __init__(self) -> None:
+    def __init__(self, turn: Turn | None, stream: Stream | AsyncStream) -> None:
+        self._turn = turn
+        if turn:
+            turn.stream = stream
         self._text = self._thinking = ""
         self._calls: tuple[ToolCall, ...] = ()
 
     def __call__(self, chunk: Chunk) -> ChatResponse:
         if chunk.reply:
-            return whole(chunk.reply, "")
+            return whole(chunk.reply, self._turn, "")
         self._text += chunk
         self._thinking += chunk.thinking
         self._calls += chunk.tool_calls
         extra = {"thinking_delta": chunk.thinking} if chunk.thinking else {}
-        return ChatResponse(
-            message=_message(self._text, self._thinking, self._calls), delta=chunk.text, additional_kwargs=extra
-        )
+        message = ChatMessage(role="assistant", blocks=_blocks(self._text, self._thinking, self._calls))
+        return ChatResponse(message=message, delta=chunk.text, additional_kwargs=extra)
 
 
 def completion(response: ChatResponse) -> CompletionResponse:

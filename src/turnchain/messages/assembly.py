@@ -7,30 +7,23 @@ from dataclasses import asdict, is_dataclass, replace
 from typing import Any
 
 from turnchain.errors import ConversationWarning, ImageError, MessageError
-from turnchain.messages.chain import EMPTY, Link
 from turnchain.messages.convert import message_fields
 from turnchain.messages.history import History, one_system, read
 from turnchain.messages.message import Message
 
 
-def assemble(*inputs: Any, images: list[bytes] | None = None) -> History:
-    """Put inputs in argument order: text and other objects become user turns, lists are spliced, None is skipped.
-
-    Give a list as `images` to receive the images that the question holds.
-    """
-    tip = EMPTY
+def assemble(*inputs: Any) -> History:
+    """Put inputs in argument order: text and other objects become user turns, lists are spliced, None is skipped."""
+    history = History()
     for number, value in enumerate(inputs, 1):
         try:
-            had_images = bool(images)
-            added = one_system(tip, _read_input(value, images))
-            if had_images and added.last_user:
-                raise ImageError("Only the current question may hold images. Remove them from earlier turns.")
+            one_system(history.tip, (added := _read_input(value)).tip)
         except (MessageError, ImageError) as error:
             raise type(error)(f"Input {number} of {len(inputs)} ({type(value).__name__}): {error}") from error
-        if added.length == 1:
-            warn_if_asked_twice(History.at(tip), added.message)
-        tip = tip.join(added)
-    return History.at(tip)
+        if len(added) == 1:
+            warn_if_asked_twice(history, added[0])
+        history = history.joined(added)
+    return history
 
 
 def pin(value: Any) -> History:
@@ -47,11 +40,11 @@ def warn_if_asked_twice(history: History, question: Message) -> None:
         )
 
 
-def _read_input(value: Any, images: list[bytes] | None) -> Link:
+def _read_input(value: Any) -> History:
     if isinstance(value, list | tuple | Iterator) and message_fields(value) is None:
         # A tuple stays one, so that a pair with a mistyped role is noticed.
-        return read((tuple if isinstance(value, tuple) else list)(map(_as_message, value)), images)
-    return read(_as_message(value), images)
+        return read((tuple if isinstance(value, tuple) else list)(map(_as_message, value)))
+    return read(_as_message(value))
 
 
 def _as_message(value: Any) -> Any:

@@ -8,7 +8,7 @@ from turnchain.errors import LimitError
 from turnchain.messages.message import Message
 
 MAX_MESSAGES = 1_000_000
-_MARKUP_WEIGHT = 20
+_MARKUP_WEIGHT, _IMAGE_WEIGHT = 20, 2000
 _HASH_EVERY = 32
 _GRAFT_FROM = 32
 
@@ -21,6 +21,7 @@ def weight(message: Message) -> int:
     """A message's rough size in bytes, template markup included. Trimming uses it to guess, never to decide a fit."""
     text = message.content
     size = _MARKUP_WEIGHT + (len(text) if text.isascii() else len(text.encode()))
+    size += _IMAGE_WEIGHT * len(message.images)
     for call in message.tool_calls:
         size += 2 * _MARKUP_WEIGHT + len(call.name) + len(call.arguments_json)
     return size
@@ -70,7 +71,8 @@ class Link:
         link.last_pin = length if message.pinned else self.last_pin
         link.last_system = length if role == "system" else self.last_system
         link.last_user = length if role == "user" else self.last_user
-        link.version = self.version if message.is_plain and (role != "system" or length == 1) else 2
+        is_plain = message.is_plain and (role != "system" or length == 1)
+        link.version = self.version if is_plain else 3 if message.images else max(self.version, 2)
         link.hashes = link.graft = None
         return link
 
@@ -134,12 +136,14 @@ class Link:
         return str(state.hexdigest())
 
     def _hash(self) -> dict[int, Any]:
-        # The version opens a snapshot, so both are hashed until a message rules version 1 out.
+        # The version opens a snapshot, so 1 and 2 are both hashed until a message rules version 1 out. Images are rare
+        # enough that the first one may hash all before it again.
+        versions = (1, 2) if self.version == 1 else (self.version,)
         unhashed, link = [], self
-        while link.hashes is None:
+        while link.hashes is None or self.version not in link.hashes:
             unhashed.append(link)
             link = link.parent
-        states = {version: state.copy() for version, state in link.hashes.items() if version >= self.version}
+        states = {version: link.hashes[version].copy() for version in versions}
         for link in reversed(unhashed):
             data = (("," if link.length > 1 else "") + link.message.to_json()).encode()
             for state in states.values():
@@ -155,4 +159,4 @@ EMPTY.parent = EMPTY.jump = EMPTY
 EMPTY.length = EMPTY.weight = EMPTY.last_pin = EMPTY.last_system = EMPTY.last_user = 0
 EMPTY.version = 1
 EMPTY.graft = None
-EMPTY.hashes = {version: hashlib.sha256(snapshot_opening(version).encode()) for version in (1, 2)}
+EMPTY.hashes = {version: hashlib.sha256(snapshot_opening(version).encode()) for version in (1, 2, 3)}

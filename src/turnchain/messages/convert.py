@@ -3,14 +3,14 @@
 Framework objects are recognised by their fields, so neither framework is imported.
 """
 
-import base64
-import binascii
+import json
 from collections.abc import Mapping
-from io import IOBase
+from dataclasses import replace
 from typing import Any
 
-from turnchain.errors import ImageError, MessageError
-from turnchain.messages import canonical, origins
+from turnchain.errors import MessageError
+from turnchain.messages import canonical, marks
+from turnchain.messages.blocks import Content, fields_of
 from turnchain.messages.message import InvalidCall, Message, ToolCall, call_id
 from turnchain.messages.receipt import Receipt
 
@@ -24,10 +24,7 @@ ROLE_NAMES = {
     }.items()
     for alias in aliases
 }
-_TEXT = ("text", "input_text", "output_text")
-_THINKING = ("thinking", "reasoning", "redacted_thinking")
-_CALLS = ("tool_call", "tool_use")
-_IMAGES = ("image", "image_url", "input_image")
+_NO_BLOCKS = Content()
 
 
 def message_fields(value: Any) -> Mapping[str, Any] | None:
@@ -48,136 +45,93 @@ def message_fields(value: Any) -> Mapping[str, Any] | None:
     if "from" in value and "value" in value and str(value["from"]) in ROLE_NAMES:
         return {"role": value["from"], "content": value["value"]}
     has_role = "role" in value or str(value.get("type")) in ROLE_NAMES
-    return value if has_role and any(key in value for key in ("content", "blocks", "tool_calls")) else None
+    return (
+        value
+        if has_role and any(key in value for key in ("content", "blocks", "tool_calls", "function_call"))
+        else None
+    )
 
 
-def read_message(value: Any, fields: Mapping[str, Any], images: list[bytes] | None = None) -> Message:
-    """The Message for `value`. Its images go into `images`; without that list they are an error."""
-    original = origins.recall(value)
-    message = _read_fields(fields, images)
-    return original if isinstance(original, Message) and original == message else message
-
-
-def _read_fields(fields: Mapping[str, Any], images: list[bytes] | None) -> Message:
+def read_message(fields: Mapping[str, Any]) -> Message:
     named = fields.get("role") or fields.get("type")
     role = ROLE_NAMES.get(named) if isinstance(named, str) else None
     if role is None:
         raise MessageError(f"The role {named!r} is not one of system, user, assistant, tool.")
-    extra = _mapping(fields.get("additional_kwargs"))
-    content = fields.get("blocks", fields.get("content"))
-    calls: list[Any] = []
-    if not isinstance(content, str):
-        # LlamaIndex puts a newline between text blocks; LangChain puts nothing.
-        content = _read_blocks(content, "\n" if "blocks" in fields else "", calls, images if role == "user" else None)
+    extra, metadata = fields_of(fields.get("additional_kwargs")), fields_of(fields.get("response_metadata"))
+    text = fields.get("blocks", fields.get("content"))
+    found: dict[str, Any] = {"name": fields.get("name") or extra.get("name")}
+    content = _NO_BLOCKS
+    if not isinstance(text, str):
+        content = Content.of(text, role)
+        # A LangChain reply is cut into blocks in mid-sentence, at each citation. Any other block stands by itself.
+        text = ("" if role == "assistant" and "blocks" not in fields else "\n").join(content.texts)
+        found |= {"images": tuple(content.images), "attachments": tuple(content.attachments)}
     if role == "tool":
-        return Message(role, content, tool_call_id=fields.get("tool_call_id", extra.get("tool_call_id")))
-    if role != "assistant":
-        return Message(role, content, name=fields.get("name") or extra.get("name"))
+        legacy_id = call_id("function", found["name"]) if named == "function" and found["name"] else None
+        found["tool_call_id"] = fields.get("tool_call_id", extra.get("tool_call_id", legacy_id))
+    elif role == "assistant":
+        text = text or fields.get("refusal") or extra.get("refusal") or ""
+        found |= _reply_fields(fields, content, extra) | _provenance(metadata)
+    if not (kept := fields.get(marks.KEY) or metadata.get(marks.KEY)):
+        return Message(role, text, **found)
+    message = Message(role, text, **found | marks.read(kept))
+    # LlamaIndex's engines edit a reply in place, and its receipt is then no longer about it.
+    is_edited = (
+        "blocks" in fields and message.receipt and canonical.digest(message.to_dict()) != message.receipt.reply_sha256
+    )
+    return replace(message, receipt=None, inputs=()) if is_edited else message
 
-    if fields.get("function_call"):
-        raise MessageError("It holds a legacy function_call. Rewrite it as tool_calls.")
-    metadata = _mapping(fields.get("response_metadata"))
-    # A stream that was added up has lost each invalid call's error, which our metadata still holds.
-    invalid = fields.get("invalid_tool_calls") and (metadata.get("invalid_tool_calls") or fields["invalid_tool_calls"])
-    invalid = invalid or []
-    # OpenAI's own form of the calls, which LangChain keeps as well, holds the invalid ones too.
-    calls = fields.get("tool_calls") or calls or (not invalid and extra.get("tool_calls")) or []
+
+def _reply_fields(fields: Mapping[str, Any], content: Content, extra: Mapping[str, Any]) -> dict[str, Any]:
+    invalid = fields.get("invalid_tool_calls") or []
+    calls = fields.get("tool_calls") or []
+    # LangChain keeps each call in the provider's own form as well, the invalid ones too.
+    if not calls and not invalid:
+        calls = content.calls or extra.get("tool_calls") or []
+    if not calls and not invalid and (legacy := fields_of(fields.get("function_call") or extra.get("function_call"))):
+        calls = [{**legacy, "id": call_id("function", str(legacy.get("name")))}]
+    if not calls and not invalid:
+        return {}
     if not isinstance(calls, list | tuple) or not isinstance(invalid, list | tuple):
         raise MessageError("tool_calls must be a list.")
-    receipt, cut_off = _provenance(metadata)
-    return Message(
-        role,
-        content or fields.get("refusal") or "",
-        name=fields.get("name") or extra.get("name"),
-        tool_calls=tuple(map(read_call, calls)),
-        partial=cut_off,
-        receipt=receipt,
-        invalid_calls=tuple(map(_read_invalid_call, invalid)),
-        thinking=_thinking(fields, extra) if calls or invalid else "",
-    )
+    read = [*map(_read_call, calls), *map(_read_invalid_call, invalid)]
+    thinking = fields.get("reasoning_content") or extra.get("reasoning_content")
+    return {
+        "tool_calls": tuple(call for call in read if isinstance(call, ToolCall)),
+        "invalid_calls": tuple(call for call in read if isinstance(call, InvalidCall)),
+        "thinking": thinking if isinstance(thinking, str) else "".join(content.thoughts),
+    }
 
 
-def _thinking(fields: Mapping[str, Any], extra: Mapping[str, Any]) -> str:
-    if isinstance(text := fields.get("reasoning_content") or extra.get("reasoning_content"), str):
-        return text
-    blocks = fields.get("blocks", fields.get("content"))
-    thoughts = [b for b in map(_mapping, blocks if isinstance(blocks, list) else ()) if _kind(b) in _THINKING]
-    texts = (thought.get(key) for thought in thoughts for key in ("thinking", "reasoning", "content"))
-    return "".join(text for text in texts if isinstance(text, str))
+def _provenance(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    if not metadata:
+        return {}
+    if "receipt_version" in fields_of(metadata.get("receipt")):
+        receipt = Receipt.of(metadata["receipt"])
+        return {"receipt": receipt, "partial": receipt.state != "complete"}
+    return {"partial": metadata.get("finish_reason") == "length"}
 
 
-def _kind(block: Mapping[str, Any]) -> Any:
-    return block.get("block_type") or block.get("type")
+def _read_call(value: Any) -> ToolCall | InvalidCall:
+    if isinstance(value, ToolCall):
+        return value
+    fields = {**fields_of(value), **fields_of(fields_of(value).get("function"))}
+
+    def first(*keys: str) -> Any:
+        return next((fields[key] for key in keys if key in fields), None)
+
+    name, id = first("name", "tool_name") or "", first("call_id", "id", "tool_call_id", "toolUseId")
+    arguments = first("arguments", "args", "tool_kwargs", "input")
+    try:
+        return ToolCall(name, arguments, id)
+    except MessageError as error:
+        # Text that does not parse is what a model wrote. Anything else is a mistake in the program or the file.
+        if not (name and isinstance(arguments, str)):
+            raise
+        return InvalidCall(name=name, text=arguments, error=str(error), id=id or call_id(name, arguments))
 
 
 def _read_invalid_call(value: Any) -> InvalidCall:
-    name, text, error, id = (_mapping(value).get(key) or "" for key in ("name", "args", "error", "id"))
-    return InvalidCall(name=name, text=text, error=error, id=id or call_id(name, text))
-
-
-def _provenance(metadata: Mapping[str, Any]) -> tuple[Receipt | None, bool]:
-    if not metadata:
-        return None, False
-    if "receipt_version" in _mapping(metadata.get("receipt")):
-        receipt = Receipt.of(metadata["receipt"])
-        return receipt, receipt.state != "complete"
-    return None, metadata.get("finish_reason") == "length"
-
-
-def _mapping(value: Any) -> Mapping[str, Any]:
-    if type(value) is dict or isinstance(value, Mapping):
-        return value
-    return getattr(value, "__dict__", {})
-
-
-def read_call(value: Any) -> ToolCall:
-    if isinstance(value, ToolCall):
-        return value
-    fields = _mapping(value)
-    fields = {**fields, **_mapping(fields.get("function"))}
-    arguments = next((fields[key] for key in ("arguments", "args", "tool_kwargs", "input") if key in fields), None)
-    return ToolCall(
-        fields.get("name", fields.get("tool_name", "")), arguments, fields.get("id", fields.get("tool_call_id"))
-    )
-
-
-def _read_blocks(blocks: Any, separator: str, calls: list[Any], images: list[bytes] | None) -> str:
-    if blocks is None:
-        return ""
-    if not isinstance(blocks, list):
-        raise MessageError(f"A message's content must be text or a list of blocks, not {type(blocks).__name__}.")
-    texts = []
-    for block in blocks:
-        fields = {"type": "text", "text": block} if isinstance(block, str) else _mapping(block)
-        kind = _kind(fields)
-        if kind in _TEXT and isinstance(fields.get("text"), str):
-            texts.append(fields["text"])
-        elif kind == "json" and "json" in fields:
-            texts.append(canonical.dumps(fields["json"]))
-        elif kind in _CALLS:
-            calls.append(fields)
-        elif kind in _IMAGES and images is not None:
-            images.append(_read_image(fields))
-        elif kind in _IMAGES:
-            raise ImageError("A history is text. Images belong to the current question, or in images=[...].")
-        elif kind not in _THINKING and kind not in ("cache", "invalid_tool_call"):
-            raise MessageError(f"A content block of type {kind!r} cannot be read as text.")
-    return separator.join(texts)
-
-
-def _read_image(fields: Mapping[str, Any]) -> bytes:
-    source = fields.get("image_url") or fields.get("source") or fields
-    source = source if isinstance(source, Mapping) else {"url": source}
-    data = source.get("base64") or source.get("data") or source.get("image")
-    if isinstance(data, IOBase):
-        data.seek(0)
-        return bytes(data.read())
-    if not data:
-        address = str(source.get("url"))
-        if not address.startswith("data:"):
-            raise ImageError("An image block names a URL or a file, which turnchain never opens. Send its bytes.")
-        data = address.partition(",")[2]
-    try:
-        return base64.b64decode(data)
-    except (binascii.Error, TypeError, ValueError) as error:
-        raise ImageError(f"An image block is not valid base64: {error}.") from error
+    name, text, error, id = (fields_of(value).get(key) or "" for key in ("name", "args", "error", "id"))
+    text = text if isinstance(text, str) else json.dumps(text, default=str)
+    return InvalidCall(name=name, text=text, error=error, id=id or call_id(str(name), text))

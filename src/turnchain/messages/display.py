@@ -47,7 +47,7 @@ class Bars:
             "status": "dropped" if index in self.dropped else "pinned" if message.pinned else "kept",
             "partial": message.partial,
             "tokens": self.cost(message) if self.cost else weight(message) // 4,
-            "text": " ".join(filter(None, [message.content, *calls])),
+            "text": " ".join(filter(None, ["[image]" * len(message.images), message.content, *calls])),
         }
 
     def _lines(self) -> Iterator[tuple[list[str], float, str]]:

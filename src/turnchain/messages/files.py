@@ -54,13 +54,9 @@ def load(path: str | os.PathLike[str], choice: str | int | None) -> Link:
 
 
 def is_ours(path: str | os.PathLike[str]) -> bool:
-    """Whether `save` would keep all that the file holds."""
+    """Whether `save` would leave the file in the format that it has."""
     documents = list(_documents(Path(path).read_bytes()))
-    return (
-        len(documents) == 1
-        and isinstance(documents[0], dict)
-        and bool({"turnchain_file", "schema_version"} & set(documents[0]))
-    )
+    return len(documents) == 1 and isinstance(documents[0], dict) and "turnchain_file" in documents[0]
 
 
 def _conversations(documents: list[Any]) -> dict[str, Any]:
@@ -118,7 +114,7 @@ def _read(conversation: Any) -> Link:
 def _message(item: Any) -> Message:
     if (fields := message_fields(item)) is None:
         raise MessageError("It has no known role with content.")
-    return read_message(item, fields)
+    return read_message(fields)
 
 
 def write_atomically(path: str | os.PathLike[str], *parts: bytes | memoryview, durable: bool = True) -> None:

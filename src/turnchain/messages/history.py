@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from turnchain.errors import ImageError, LimitError, MessageError, PartialReplyError, SystemPromptError
 from turnchain.messages import export, files, snapshot
@@ -14,18 +14,32 @@ from turnchain.messages.indices import Indices
 from turnchain.messages.message import Message
 
 
+class Head(NamedTuple):
+    """The part of a history that was loaded from a store or a file. Whatever follows it is new."""
+
+    name: str
+    start: int
+    length: int
+    sha256: str
+
+
 class History(Sequence[Message], Drawable):
     """A sequence of messages that never changes. Appending shares storage and takes constant time."""
 
-    __slots__ = ("tip",)
+    __slots__ = ("heads", "tip")
+    tip: Link
+    heads: tuple[Head, ...]
 
     def __init__(self, messages: Any = None) -> None:
-        self.tip: Link = one_system(EMPTY, read(messages))
+        found = read(messages)
+        self.tip, self.heads = found.tip, found.heads
+        if not _is_saved(messages):
+            one_system(EMPTY, self.tip)
 
     @classmethod
-    def at(cls, tip: Link) -> "History":
+    def at(cls, tip: Link, heads: tuple[Head, ...] = ()) -> "History":
         history = object.__new__(cls)
-        history.tip = tip
+        history.tip, history.heads = tip, heads
         return history
 
     @classmethod
@@ -34,9 +48,21 @@ class History(Sequence[Message], Drawable):
         return value if isinstance(value, History) else cls(value)
 
     @classmethod
-    def raw(cls, value: Any, images: list[bytes] | None = None) -> "History":
-        """Like `of`, but system messages may stand anywhere. The current question's images go into `images`."""
-        return value if isinstance(value, History) else cls.at(read(value, images))
+    def raw(cls, value: Any) -> "History":
+        """Like `of`, but system messages may stand anywhere."""
+        return read(value)
+
+    def as_loaded(self, name: str) -> "History":
+        """These messages as what `name` holds. All that is appended or assembled after them is then new."""
+        return History.at(self.tip, (Head(name, 0, len(self), self.sha256),))
+
+    def head(self, name: str) -> Head | None:
+        return next((head for head in self.heads if head.name == name), None)
+
+    def joined(self, other: "History") -> "History":
+        """Like `+`, but system messages may stand anywhere."""
+        moved = (head._replace(start=head.start + len(self)) for head in other.heads)
+        return History.at(self.tip.join(other.tip), (*self.heads, *moved))
 
     def append(self, role: Any, content: str | None = None, *, allow_partial: bool = False, **fields: Any) -> "History":
         """A longer history. Takes a role and its text, a message, or a `Reply` (whose turn is completed)."""
@@ -45,12 +71,12 @@ class History(Sequence[Message], Drawable):
                 raise MessageError('append takes a role and its text, as in append("user", "Hello").')
             message = Message(ROLE_NAMES.get(role, role), "" if content is None else content, **fields)
             if message.role != "system":
-                return History.at(self.tip.then(message))
+                return History.at(self.tip.then(message), self.heads)
             added = EMPTY.then(message)
         elif content is not None or fields:
             raise MessageError("append takes either a role and its text, or one message or reply, not both.")
         else:
-            added = read(getattr(role, "turn", role))
+            added = read(getattr(role, "turn", role)).tip
             if hasattr(role, "turn") and self.tip.since(max(len(self) - added.length + 1, 0)) == added.parent.since(0):
                 # What the reply answered is here already.
                 added = EMPTY.then(added.message)
@@ -58,12 +84,13 @@ class History(Sequence[Message], Drawable):
                 raise PartialReplyError(
                     "This reply was cut off. Raise max_tokens, or keep it as it is with allow_partial=True."
                 )
-        return History.at(self.tip.join(one_system(self.tip, added)))
+        return History.at(self.tip.join(one_system(self.tip, added)), self.heads)
 
     def __add__(self, other: Any) -> "History":
         if hasattr(other, "turn"):
             return self.append(other)
-        return History.at(self.tip.join(one_system(self.tip, read(other))))
+        one_system(self.tip, (added := read(other)).tip)
+        return self.joined(added)
 
     def __radd__(self, other: Any) -> "History":
         return History.of(other) + self
@@ -105,6 +132,10 @@ class History(Sequence[Message], Drawable):
         """Read a conversation file of any known format. `conversation` picks one, by key or number, from several."""
         return cls.at(files.load(path, conversation))
 
+    def to_document(self) -> dict[str, Any]:
+        """What `save` writes, as JSON values. `of` reads it back."""
+        return dict(files.single_document(snapshot.write_with_marks(self.tip)))
+
     def to_openai(self) -> list[dict[str, Any]]:
         return [export.to_openai(message) for message in self]
 
@@ -139,7 +170,9 @@ class History(Sequence[Message], Drawable):
         if step != 1:
             return History.raw(list(self)[index])
         end = self.tip.prefix(stop)
-        return History.at(EMPTY.extend(end.since(start)) if start else end)
+        if start:
+            return History.at(EMPTY.extend(end.since(start)))
+        return History.at(end, tuple(head for head in self.heads if head.start + head.length <= stop))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, History):
@@ -151,13 +184,32 @@ class History(Sequence[Message], Drawable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A flat list: pickling the links would recurse once per message.
-        return History.raw, (list(self),)
+        return _unpickled, (list(self), self.heads)
+
+    def _asdict(self) -> dict[str, Any]:
+        """LangGraph's checkpointers keep this, and give it back to the constructor."""
+        return {"messages": self.to_document() | {"heads": [list(head) for head in self.heads]}}
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> Any:
+        from pydantic_core import core_schema
+
+        as_document = core_schema.plain_serializer_function_ser_schema(cls.to_document)
+        return core_schema.no_info_plain_validator_function(cls.of, serialization=as_document)
 
     def __deepcopy__(self, memo: Any) -> "History":
         return self
 
     def __repr__(self) -> str:
         return f"<History of {len(self)} messages, {self.sha256[:8]}>"
+
+
+def _unpickled(messages: list[Message], heads: tuple[Head, ...]) -> History:
+    return History.at(EMPTY.extend(messages), heads)
+
+
+def _is_saved(value: Any) -> bool:
+    return type(value) is dict and "turnchain_file" in value
 
 
 def one_system(opening: Link, added: Link) -> Link:
@@ -170,19 +222,21 @@ def one_system(opening: Link, added: Link) -> Link:
     return added
 
 
-def read(value: Any, images: list[bytes] | None = None, depth: int = 0) -> Link:
+def read(value: Any, depth: int = 0) -> History:
     """The messages in `value`, unchecked for the place of system messages."""
     if value is None:
-        return EMPTY
+        return History.at(EMPTY)
     if isinstance(value, History):
-        return value.tip
+        return value
+    if isinstance(value, Message):
+        return History.at(EMPTY.then(value))
     if hasattr(value, "to_history"):
-        if images is not None:
-            images += getattr(value, "images", ())
         return read(value.to_history())
+    if _is_saved(value):
+        return History.at(snapshot.read_with_marks(value), tuple(Head(*head) for head in value.get("heads", ())))
     if hasattr(value, "to_messages"):
         value = value.to_messages()
-    elif isinstance(value, str | Message) or message_fields(value) is not None:
+    elif isinstance(value, str) or message_fields(value) is not None:
         value = [value]
     elif isinstance(value, tuple) and len(value) == 2 and all(isinstance(part, str) for part in value):
         raise MessageError(f"The role {value[0][:40]!r} is not one of system, user, assistant, tool.")
@@ -195,22 +249,18 @@ def read(value: Any, images: list[bytes] | None = None, depth: int = 0) -> Link:
         raise LimitError(f"Lists of messages may nest at most {MAX_NESTING} levels deep.")
 
     tip = EMPTY
-    found: list[bytes] | None = None if images is None else []
+    heads: tuple[Head, ...] = ()
     for position, item in enumerate(value):
         try:
-            seen = len(found or ())
             if isinstance(item, Message):
                 tip = tip.then(item)
             elif isinstance(item, str):
                 tip = tip.then(Message("user", item))
             elif (fields := message_fields(item)) is not None:
-                tip = tip.then(read_message(item, fields, found))
+                tip = tip.then(read_message(fields))
             else:
-                tip = tip.join(read(item, found, depth + 1))
-            if seen and tip.last_user == tip.length:
-                raise ImageError("Only the current question may hold images. Remove them from earlier turns.")
+                so_far = History.at(tip, heads).joined(read(item, depth + 1))
+                tip, heads = so_far.tip, so_far.heads
         except (MessageError, ImageError) as error:
             raise type(error)(f"Message {position}: {error}") from error
-    if images is not None and found:
-        images += found
-    return tip
+    return History.at(tip, heads)

@@ -1,5 +1,6 @@
 """One message, and the tool calls it can hold."""
 
+import base64
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any
@@ -9,6 +10,10 @@ from turnchain.messages import canonical
 from turnchain.messages.receipt import Receipt
 
 ROLES = ("system", "user", "assistant", "tool")
+MAX_IMAGES = 64
+MAX_IMAGE_BYTES = 32 * 2**20
+Inputs = tuple[tuple[str, str], ...]
+"""Names, each with a value as JSON text."""
 
 
 def check_text(value: object, what: str) -> None:
@@ -90,12 +95,18 @@ class Message:
     name: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    images: tuple[bytes, ...] = ()
+    """Encoded images, which stand before the text."""
     pinned: bool = field(default=False, compare=False)
     partial: bool = field(default=False, compare=False)
     receipt: Receipt | None = field(default=None, compare=False)
     invalid_calls: tuple[InvalidCall, ...] = field(default=(), compare=False)
     thinking: str = field(default="", compare=False)
     """The thinking that led to its calls, which the model needs again in its next step. Other thinking is not kept."""
+    attachments: tuple[str, ...] = field(default=(), compare=False)
+    """Content blocks that a local model cannot be shown, such as a link or a hosted model's search, as JSON texts."""
+    inputs: Inputs = field(default=(), compare=False)
+    """What a reply's request held besides the conversation: a system prompt, examples, tools, passages."""
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
@@ -105,6 +116,8 @@ class Message:
             object.__setattr__(self, "tool_calls", tuple(self.tool_calls))
             if not all(self.role == "assistant" and isinstance(call, ToolCall) for call in self.tool_calls):
                 raise MessageError("tool_calls must be ToolCall values on an assistant message.")
+        if self.images != ():
+            object.__setattr__(self, "images", _checked_images(self.images))
         if self.thinking != "":
             check_text(self.thinking, "A message's thinking")
             if not self.tool_calls and not self.invalid_calls:
@@ -122,9 +135,11 @@ class Message:
     @property
     def is_plain(self) -> bool:
         """Whether a version 1 snapshot can hold it."""
-        return bool(self.content) and self.role != "tool" and self.name is None and not self.tool_calls
+        return (
+            bool(self.content) and self.role != "tool" and self.name is None and not self.tool_calls and not self.images
+        )
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, *, with_images: bool = True) -> dict[str, Any]:
         """The message as a snapshot holds it."""
         record: dict[str, Any] = {"role": self.role, "content": self.content}
         if self.name is not None:
@@ -133,6 +148,8 @@ class Message:
             record["tool_calls"] = [call.to_dict() for call in self.tool_calls]
         if self.tool_call_id is not None:
             record["tool_call_id"] = self.tool_call_id
+        if self.images and with_images:
+            record["images"] = [base64.b64encode(image).decode() for image in self.images]
         return record
 
     def to_json(self) -> str:
@@ -140,16 +157,31 @@ class Message:
 
     def marks(self) -> dict[str, Any]:
         """The marks that are set, as JSON values."""
+        if not (self.pinned or self.partial or self.receipt or self.invalid_calls or self.thinking or self.attachments):
+            return {}
         marks = {
             "pinned": self.pinned,
             "partial": self.partial,
             "receipt": self.receipt and dict(self.receipt),
             "invalid_calls": [asdict(call) for call in self.invalid_calls],
             "thinking": self.thinking,
+            "attachments": list(self.attachments),
+            "inputs": [list(pair) for pair in self.inputs],
         }
         return {name: value for name, value in marks.items() if value}
 
     def __repr__(self) -> str:
         shown = {name: getattr(self, name) for name in ("name", "tool_calls", "tool_call_id", "pinned", "partial")}
         extras = "".join(f", {name}={value!r}" for name, value in shown.items() if value)
-        return f"Message({self.role!r}, {self.content!r}{extras})"
+        images = f", images=<{len(self.images)}>" if self.images else ""
+        return f"Message({self.role!r}, {self.content!r}{extras}{images})"
+
+
+def _checked_images(images: Any) -> tuple[bytes, ...]:
+    if not isinstance(images, list | tuple) or not all(isinstance(image, bytes) for image in images):
+        raise MessageError("A message's images are a list of bytes. To read files, give them as images= to generate.")
+    if len(images) > MAX_IMAGES:
+        raise LimitError(f"A message may have at most {MAX_IMAGES} images.")
+    if any(len(image) > MAX_IMAGE_BYTES for image in images):
+        raise LimitError(f"An image may be at most {MAX_IMAGE_BYTES // 2**20} MiB.")
+    return tuple(images)

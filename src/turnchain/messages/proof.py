@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from turnchain.errors import IntegrityError
+from turnchain.messages import frames
 from turnchain.messages.canonical import digest
 from turnchain.messages.history import History
 
@@ -27,10 +28,13 @@ def check_receipts(history: History) -> Checked:
             continue
         if digest(message.to_dict()) != receipt.reply_sha256:
             raise IntegrityError(f"Message {index} is not the reply that its receipt names.")
-        question = receipt.inputs.get("question")
-        if question and index and digest(messages[index - 1].to_dict()) != question:
-            raise IntegrityError(f"Message {index - 1} is not the question that the next message's receipt names.")
         replies += 1
+        if frames.is_framed(message):
+            # It answered other messages than those before it, which only a replay can check.
+            continue
+        question = receipt.inputs.get("question")
+        if question and index and digest(messages[index - 1].to_dict(with_images=False)) != question:
+            raise IntegrityError(f"Message {index - 1} is not the question that the next message's receipt names.")
         if receipt.message_count == index - bool(question):
             if history[: receipt.message_count].sha256 != receipt.messages_sha256:
                 raise IntegrityError(f"The messages before message {index} are not the ones that its receipt names.")

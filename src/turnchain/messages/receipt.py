@@ -50,6 +50,11 @@ class Receipt(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(_FIELDS) + 1
 
+    @property
+    def request_length(self) -> int:
+        """How many messages the request had, its question included."""
+        return (self.message_count or 0) + ("question" in self.inputs)
+
     def to_dict(self) -> dict[str, Any]:
         return deepcopy(dict(self))
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -11,19 +12,28 @@ from typing import Any, Self, Unpack
 from turnchain.engines.model_files import HUB, locate
 from turnchain.engines.protocol import Engine, Facts
 from turnchain.engines.settings import LocalSettings, ServerSettings
-from turnchain.errors import CounterError, ModelClosedError, SettingError, TurnchainError, needs_extra
+from turnchain.errors import (
+    ConversationWarning,
+    CounterError,
+    ModelClosedError,
+    SettingError,
+    TurnchainError,
+    needs_extra,
+)
 from turnchain.messages.history import History
 from turnchain.messages.receipt import Receipt
 from turnchain.model import replay
-from turnchain.model.plan import SAMPLING_NAMES, Options, Plan, reply_reserve
+from turnchain.model.options import Defaults, Options, merged, reply_reserve
 from turnchain.model.reply import Reply
-from turnchain.model.run import AsyncStream, Run, Stream
+from turnchain.model.request import Request
+from turnchain.model.run import Run
+from turnchain.model.streams import AsyncStream, Stream
 from turnchain.trimming.counters import Count
 from turnchain.trimming.passages import TEMPLATE, fit_passages
 from turnchain.trimming.trim import CACHE_STEP, Drop, fit
 from turnchain.trimming.window import Window
 
-_DEFAULTABLE = SAMPLING_NAMES | {"overflow", "template_options", "grammar"}
+_DEFAULTABLE = frozenset(Defaults.__annotations__)
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ class Model:
         self.settings: LocalSettings | ServerSettings = kind(
             **{n: v for n, v in given.items() if n not in _DEFAULTABLE}
         )
-        Plan.read(History(), self.defaults)
+        Request.read(History(), self.defaults)
         if model_path is not None and not os.fspath(model_path).startswith(HUB):
             locate(model_path)
         self._engine: Engine | None = None
@@ -92,11 +102,11 @@ class Model:
     def context_limit(self) -> int | None:
         return self.facts.context_limit
 
-    def _plan(self, prompt: Any, options: Mapping[str, Any]) -> Plan:
-        merged = self.defaults | {name: value for name, value in options.items() if value is not None}
+    def _request(self, prompt: Any, options: Mapping[str, Any]) -> Request:
+        options = self.defaults | merged(options)
         if "template_options" in self.defaults:
-            merged["template_options"] = {**self.defaults["template_options"], **merged["template_options"]}
-        return Plan.read(prompt, merged)
+            options["template_options"] = {**self.defaults["template_options"], **options["template_options"]}
+        return Request.read(prompt, options)
 
     def tokenize(self, text: str) -> list[int]:
         """The tokens of plain text, with no template and no control tokens."""
@@ -104,29 +114,29 @@ class Model:
 
     def counter(self, **options: Unpack[Options]) -> Count:
         """A function from a history to the tokens of its whole prompt under these options."""
-        return partial(self._count, self._plan(History(), options))
+        return partial(self._count, self._request(History(), options))
 
-    def _count(self, plan: Plan, kept: History) -> int:
-        return plan.count(self.engine(), kept)
+    def _count(self, request: Request, kept: History) -> int:
+        return request.count(self.engine(), kept)
 
     def count(self, messages: Any, tools: Sequence[Any] | None = None, **options: Any) -> int:
         """The tokens that the engine evaluates for this request: template, tools and images included."""
-        plan = self._plan(messages, {"tools": tools, **options})
-        return plan.count(self.engine(), plan.window.history)
+        request = self._request(messages, {"tools": tools, **options})
+        return request.count(self.engine(), request.window.history)
 
     def render(self, messages: Any, tools: Sequence[Any] | None = None, **options: Any) -> str:
         """The prompt's text, as the model gets it. It takes the options of `generate`, and trims nothing."""
-        plan = self._plan(messages, {"tools": tools, **options})
-        return self.engine().render(plan.prompt(plan.window.history))
+        request = self._request(messages, {"tools": tools, **options})
+        return self.engine().render(request.prompt(self.engine(), request.window.history))
 
     def budget(self, messages: Any, max_tokens: int | None = None, **options: Any) -> Budget:
         """Whether the request fits: `input_tokens + max_tokens <= context_limit`."""
-        plan = self._plan(messages, {"max_tokens": max_tokens, **options})
+        request = self._request(messages, {"max_tokens": max_tokens, **options})
         try:
-            tokens = plan.count(self.engine(), plan.window.history)
+            tokens = request.count(self.engine(), request.window.history)
         except CounterError:
             tokens = None
-        return Budget(tokens, plan.sampling.max_tokens or 1, self.context_limit)
+        return Budget(tokens, request.sampling["max_tokens"] or 1, self.context_limit)
 
     def prompt_budget(self, reserve: int | None = None) -> int:
         """The window, less room for the reply."""
@@ -170,22 +180,24 @@ class Model:
     def _fitting(
         self, messages: Any, reserve: int | None, options: Mapping[str, Any], budget: int | None = None
     ) -> tuple[Window, int, Count]:
-        plan = self._plan(messages, options)
+        request = self._request(messages, options)
         if budget is None:
-            budget = self.prompt_budget(plan.sampling.max_tokens if reserve is None else reserve)
-        return plan.window, budget, partial(self._count, plan)
+            budget = self.prompt_budget(request.sampling["max_tokens"] if reserve is None else reserve)
+        return request.window, budget, partial(self._count, request)
 
     def _run(self, prompt: Any, options: Mapping[str, Any], *, streamed: bool = False) -> Run:
-        plan = self._plan(prompt, options)
-        plan.warn_of_miswiring()
-        return Run(plan, self.engine, streamed=streamed)
+        request = self._request(prompt, options)
+        if problem := request.miswiring():
+            warnings.warn(problem, ConversationWarning, stacklevel=3)
+        return Run(request, self.engine, streamed=streamed)
 
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Reply:
         """Answer `prompt`: a question (after `history`, if given), or a whole conversation or window."""
         return self._run(prompt, options).wait()
 
     async def agenerate(self, prompt: Any, **options: Unpack[Options]) -> Reply:
-        return await self._run(prompt, options).await_reply()
+        async with AsyncStream(self._run(prompt, options)) as stream:
+            return [chunk.reply async for chunk in stream if chunk.reply][-1]
 
     def stream(self, prompt: Any, **options: Unpack[Options]) -> Stream:
         return Stream(self._run(prompt, options, streamed=True))
@@ -232,13 +244,9 @@ class Model:
     def replay(self, receipt: Mapping[str, Any] | str, history: Any, **inputs: Any) -> Reply:
         """Make a reply again from its receipt and any history that holds its turn. ReplayError names what differs."""
         receipt = Receipt.of(receipt)
-        if options := self.defaults.get("template_options"):
-            inputs["template_options"] = {**options, **(inputs.get("template_options") or {})}
-        if "grammar" in receipt.inputs:
-            inputs.setdefault("grammar", self.defaults.get("grammar"))
-        plan = replay.plan_from(receipt, History.raw(history), inputs)
+        request = replay.request_from(receipt, History.raw(history), inputs, self.defaults)
         replay.check_model(receipt, self.engine().identity())
-        reply = Run(plan, self.engine, streamed=False).wait()
+        reply = Run(request, self.engine, streamed=False).wait()
         replay.check_result(receipt, reply.receipt)
         return reply
 

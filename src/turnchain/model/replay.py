@@ -5,41 +5,68 @@ from dataclasses import replace
 from typing import Any
 
 from turnchain.errors import ReplayError, SettingError
+from turnchain.messages import canonical, frames
 from turnchain.messages.history import History
 from turnchain.messages.receipt import Receipt
-from turnchain.model.plan import Plan
+from turnchain.model.options import Profile, merged
+from turnchain.model.request import Request
 from turnchain.trimming.window import Window
 
 _INPUTS = {"system_prompt", "profile", "context", "tools", "schema", "grammar", "images", "template_options"}
 
 
-def plan_from(receipt: Receipt, history: History, inputs: Mapping[str, Any]) -> Plan:
-    if unknown := inputs.keys() - _INPUTS:
+def request_from(receipt: Receipt, history: History, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
+    """Inputs are those `given`, or else those kept beside the reply, or else the model's `defaults`."""
+    if unknown := given.keys() - _INPUTS:
         raise SettingError(
             f"replay takes {', '.join(sorted(_INPUTS))}; the receipt has the rest. Remove {min(unknown)}."
         )
-    count = receipt.message_count or 0
-    if len(history) < count or receipt.messages_sha256 not in (None, history[:count].sha256):
-        raise ReplayError(f"The history's first {count} messages are not the ones that this receipt names.")
-    if "tools" in receipt.inputs and not inputs.get("tools"):
+    index = _place_of(receipt, history)
+    options = {name: defaults[name] for name in _INPUTS & defaults.keys() & receipt.inputs.keys()}
+    if "template_options" in options and given.get("template_options"):
+        given = {**given, "template_options": {**options["template_options"], **given["template_options"]}}
+    options |= ({} if index is None else _kept(history, index)) | merged(given)
+    if "tools" in receipt.inputs and not options.get("tools"):
         raise ReplayError("The receipt has tools, which replay was not given.")
-    options = dict(inputs)
-    window = Window(
-        history[: count + ("question" in receipt.inputs)], receipt.dropped, context=options.pop("context", "")
-    )
-    options |= {**receipt.sampling, "seed": receipt.seed, "adjustments": receipt.adjustments}
-    options |= {"parallel_tool_calls": receipt.parallel_tool_calls, "tool_choice": receipt.tool_choice}
+    source, context = _source(receipt, history, index), options.pop("context", "")
+    window = Window(source, receipt.dropped, context=context, adjustments=tuple(receipt.adjustments))
+    options |= {**receipt.sampling, "seed": receipt.seed, "tool_choice": receipt.tool_choice}
+    options["parallel_tool_calls"] = receipt.parallel_tool_calls
     if receipt.state == "cancelled":
         options["max_tokens"] = receipt.output_tokens or None
-    plan = Plan.read(window, options)
-    for name in sorted(receipt.inputs.keys() | plan.inputs.keys()):
-        if name not in plan.inputs:
+    request = Request.read(window, options)
+    for name in sorted(receipt.inputs.keys() | request.hashes.keys()):
+        if name not in request.hashes:
             raise ReplayError(f"The receipt has {name}, which replay was not given.")
-        if plan.inputs[name] != receipt.inputs.get(name):
+        if request.hashes[name] != receipt.inputs.get(name):
             raise ReplayError(f"The {name} differs from the one in the receipt.")
-    plan.template = replace(plan.template, date=receipt.date)
-    plan.has_history, plan.alone = receipt.messages_sha256 is not None, True
-    return plan
+    shape = replace(request.shape, date=receipt.date)
+    return replace(request, shape=shape, has_history=receipt.messages_sha256 is not None, is_replay=True)
+
+
+def _place_of(receipt: Receipt, history: History) -> int | None:
+    for link in history.tip.back():
+        if (found := link.message.receipt) and found.reply_sha256 == receipt.reply_sha256 and found == receipt:
+            return link.length - 1
+    return None
+
+
+def _kept(history: History, index: int) -> dict[str, Any]:
+    try:
+        kept = {name: canonical.parse(text) for name, text in history[index].inputs if name in _INPUTS}
+        return kept | ({"profile": Profile(**kept["profile"])} if "profile" in kept else {})
+    except (TypeError, ValueError) as error:
+        raise ReplayError(f"The inputs that were kept beside the reply are malformed: {error}") from error
+
+
+def _source(receipt: Receipt, history: History, index: int | None) -> History:
+    """The request's messages: those that the reply's own inputs point to, or else the start of `history`."""
+    count = receipt.message_count or 0
+    rebuilt = [] if index is None else [frames.request_behind(history, index)]
+    for source in (*rebuilt, history[: receipt.request_length]):
+        if len(source) >= count and receipt.messages_sha256 in (None, source[:count].sha256):
+            return source
+    raise ReplayError(f"The history's first {count} messages are not the ones that this receipt names.")
 
 
 def check_model(receipt: Receipt, identity: Mapping[str, str | None]) -> None:

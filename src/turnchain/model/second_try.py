@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from turnchain.engines.protocol import Listener, Outcome, Task
+from turnchain.engines.sampling import Sampling
 from turnchain.messages.message import ToolCall
 from turnchain.prompt.request import Delta, Prompt
 
@@ -29,7 +30,7 @@ _MOST_MISSPELLED = 3
 def with_repairs(submit: Submit, task: Task, is_answer: Callable[[str], bool]) -> Submit:
     """`submit`, with the repairs that `task` may need."""
     prompt = task.prompt
-    if (prompt.tools or prompt.schema is not None) and task.sampling.logprobs is None and _words_of_turn(prompt):
+    if (prompt.tools or prompt.schema is not None) and task.sampling["logprobs"] is None and _words_of_turn(prompt):
         submit = partial(_Respelling.start, submit)
     if prompt.may_call and prompt.schema is not None:
         submit = partial(_CallOrAnswer.start, submit, is_answer=is_answer)
@@ -145,7 +146,7 @@ class _Respelling(_SecondTry):
 
     def _ending_after(self, start: str) -> str:
         prompt = replace(self._task.prompt, reply_start=start, grammar=_NOT_ASCII_FIRST)
-        sampling = replace(self._task.sampling, temperature=0, max_tokens=_WORD_TOKENS)
+        sampling = self._task.sampling | Sampling(temperature=0, max_tokens=_WORD_TOKENS)
         word = _WORD.match(self._ask(replace(self._task, prompt=prompt, sampling=sampling))[0].text)
         return word[0] if word else ""
 

@@ -1,12 +1,23 @@
-"""What turnchain itself tells a model: the schema of its answer, and the tools that its template cannot describe."""
+"""What turnchain itself tells a model: its answer's schema, what it cannot see, and tools that its template omits."""
 
 import json
 import re
 from typing import Any
 
+from turnchain.messages.blocks import IMAGE_KINDS, kind_of
+from turnchain.messages.message import Message
 from turnchain.prompt.formats.format import ToolFormat
 
 NO_RESULT = "This call was not run, so it has no result."
+
+
+def notes_for(message: Message, *, shows_images: bool) -> str:
+    """What stands in for the parts of a message that the model cannot be shown."""
+    # A hosted model's own working, such as a search, needs no note: its answer says what came of it.
+    kinds = [] if message.role == "assistant" else [kind_of(json.loads(text)) for text in message.attachments]
+    kinds += [] if shows_images else ["image"] * len(message.images)
+    things = ("An image" if kind in IMAGE_KINDS else "An attachment" for kind in kinds)
+    return "\n".join(f"[{thing} was left out here, because you cannot see it.]" for thing in things)
 
 
 def for_tools(tools: list[dict[str, Any]], format: ToolFormat, *, results_as_text: bool) -> str:

@@ -143,7 +143,10 @@ class Probe:
     def _image_markup(self, can: Abilities) -> str | None:
         """What a second image block adds to a question."""
         one, two = (
-            self._text(Prompt(messages=History(_QUESTION), images=(b"",) * count), replace(can, image_markup=""))
+            self._text(
+                Prompt(messages=History(Message("user", _QUESTION, images=(b"",) * count))),
+                replace(can, image_markup=""),
+            )
             for count in (1, 2)
         )
         added = two[len(markup.common_start(one, two)) :][: len(two) - len(one)].strip()

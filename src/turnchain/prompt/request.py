@@ -25,7 +25,8 @@ class Prompt:
     grammar: str | None = None
     reply_start: str = ""
     """What the model has written already, and goes on from."""
-    images: tuple[bytes, ...] = ()
+    shows_images: bool = True
+    """If not, the model gets a note in place of each."""
     options: dict[str, Any] = field(default_factory=dict)
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
 
@@ -38,6 +39,12 @@ class Prompt:
             for function in functions
             if self.tool_choice in ("auto", "any", f"name:{function['name']}")
         }
+
+    @property
+    def images(self) -> tuple[bytes, ...]:
+        if not self.shows_images or self.messages.tip.version < 3:
+            return ()
+        return tuple(image for message in self.messages for image in message.images)
 
     @property
     def may_call(self) -> bool:

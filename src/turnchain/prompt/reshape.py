@@ -92,6 +92,9 @@ def _records(prompt: Prompt, can: Abilities, escape: Escape) -> list[Record]:
         fields: Record = {"role": message.role, "content": escape(message.content)}
         if message.role == "system":
             fields["content"] = escaping.with_switches(fields["content"])
+        if message.images or message.attachments:
+            notes = instructions.notes_for(message, shows_images=prompt.shows_images)
+            fields["content"] = IMAGE * (len(message.images) * prompt.shows_images) + _joined(notes, fields["content"])
         if message.name:
             fields["name"] = escape(message.name)
         # An invalid call is shown only beside a result that tells the model what was wrong with it.
@@ -119,11 +122,6 @@ def _records(prompt: Prompt, can: Abilities, escape: Escape) -> list[Record]:
     for index, stray in enumerate(records):
         if stray["role"] == "tool" and not stray["name"]:
             records[index] = {"role": "user", "content": f"A tool's result:\n{stray['content']}"}
-    if prompt.images:
-        if not prompt.messages.tip.last_user:
-            records.append({"role": "user", "content": ""})
-        question = records[prompt.messages.tip.last_user - 1]
-        question["content"] = IMAGE * len(prompt.images) + question["content"]
     return records
 
 
@@ -194,7 +192,7 @@ def _in_fields(record: Record, can: Abilities) -> Record:
         blocks.append({"type": "thinking", "thinking": thinking})
     elif thinking or (can.thinking_required and record["role"] == "assistant"):
         record[can.thinking_key or "reasoning_content"] = thinking
-    if can.image_markup is not None and IMAGE in text:
+    if can.image_markup is not None and IMAGE in text and record["role"] == "user":
         *befores, text = text.split(IMAGE)
         for before in befores:
             blocks += [{"type": "text", "text": before}, {"type": "image"}] if before else [{"type": "image"}]

@@ -23,24 +23,33 @@ def read_url(target: str | os.PathLike[str]) -> URL:
         raise SettingError(
             "The store's URL cannot be read. Give a file's path, or postgresql://user@host/name."
         ) from None
+    if url.password == "***":
+        # So the first release wrote a password that it had left out.
+        url = url._replace(password=None)
     if url.drivername in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() not in ("sqlite", "postgresql"):
         raise SettingError(f"The store runs on SQLite and PostgreSQL, not on {url.drivername}.")
-    if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+    if url.get_backend_name() == "sqlite" and not (url.database or "").strip():
+        raise SettingError('The store has no path. Give one, or ":memory:" for a store that ends with the process.')
+    if url.get_backend_name() == "sqlite" and url.database != ":memory:":
         return url.set(database=str(Path(str(url.database)).expanduser().absolute()))
     return url
 
 
 class Database:
-    def __init__(self, url: URL) -> None:
-        self.url, self._sqlite = url, url.get_backend_name() == "sqlite"
+    def __init__(self, url: URL, *, read_only: bool) -> None:
+        self.url, self.read_only, self._sqlite = url, read_only, url.get_backend_name() == "sqlite"
+        secrets = [key for key in url.query if "password" in key.lower() or "secret" in key.lower()]
+        self.public_url = str(url._replace(password=None).difference_update_query(secrets))
         options: dict[str, Any] = {"pool_pre_ping": True}
         if self._sqlite:
             options = {"connect_args": {"timeout": _WAIT_SECONDS, "isolation_level": None, "check_same_thread": False}}
-            if url.database in (None, "", ":memory:"):
+            if url.database == ":memory:":
                 # Each connection would be a database of its own.
                 options |= {"poolclass": QueuePool, "pool_size": 1, "max_overflow": 0}
+            elif read_only:
+                url = url.set(database=Path(str(url.database)).as_uri(), query={"mode": "ro", "uri": "true"})
             else:
                 try:
                     if not (path := Path(str(url.database))).exists():
@@ -63,11 +72,13 @@ class Database:
             with self._engine.connect() as connection:
                 yield connection
         except SQLAlchemyError as error:
-            raise StoreError(f"The store at {self.url} failed: {getattr(error, 'orig', error)}") from error
+            raise StoreError(f"The store at {self.public_url} failed: {getattr(error, 'orig', error)}") from error
 
     @contextmanager
     def writing(self, name: str | None = None) -> Iterator[Connection]:
         """A transaction that excludes other writers of `name`, or, with no name, all other writers."""
+        if self.read_only:
+            raise StoreError("This store was opened with read_only=True.")
         with self.reading() as connection:
             if self._sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")

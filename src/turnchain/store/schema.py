@@ -34,12 +34,26 @@ former_heads = Table(
     Column("message", String(32), nullable=False, index=True),
 )
 
+# The system prompts, examples, tools and passages behind replies, each once, and the messages that need them.
+inputs = Table(
+    "turnchain_inputs",
+    metadata,
+    Column("sha256", String(64), primary_key=True),
+    Column("body", Text, nullable=False),
+)
+input_uses = Table(
+    "turnchain_input_uses",
+    metadata,
+    Column("message", String(32), primary_key=True),
+    Column("sha256", String(64), primary_key=True, index=True),
+)
 
-def _allow_more_marks(connection: Connection) -> None:
-    """No table changes. The new version number keeps away releases that would take the new marks for damage."""
+
+def _add_inputs(connection: Connection) -> None:
+    metadata.create_all(connection, [inputs, input_uses])
 
 
-MIGRATIONS: list[Callable[[Connection], None]] = [_allow_more_marks]
+MIGRATIONS: list[Callable[[Connection], None]] = [_add_inputs]
 """Entry n turns a version n + 1 database into version n + 2."""
 
 
@@ -51,15 +65,19 @@ def latest_version() -> int:
     return len(MIGRATIONS) + 1
 
 
+def check_known(found: int | None) -> None:
+    if found and found > latest_version():
+        raise StoreError(f"The store has schema version {found}, newer than this release's. Upgrade turnchain.")
+
+
 def upgrade(connection: Connection) -> None:
     """Create the tables or migrate them, inside the caller's transaction."""
     found = stored_version(connection)
     if found is None:
         metadata.create_all(connection)
         connection.execute(insert(version).values(version=latest_version()))
-    elif found > latest_version():
-        raise StoreError(f"The store has schema version {found}, newer than this release's. Upgrade turnchain.")
     else:
+        check_known(found)
         for migrate in MIGRATIONS[found - 1 :]:
             migrate(connection)
         connection.execute(update(version).values(version=latest_version()))

@@ -1,19 +1,25 @@
 """Store: messages never change, and a name is a head that moves."""
 
+import asyncio
 import builtins
 import datetime
 import os
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial, wraps
+from typing import Any, ParamSpec, Self, TypeVar
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, insert, select, union, update
 
-from turnchain.errors import ConflictError, IntegrityError, SettingError, UnknownConversationError
+from turnchain.errors import ConflictError, IntegrityError, SettingError, StoreError, UnknownConversationError
+from turnchain.messages import commits
 from turnchain.messages.history import History
 from turnchain.store import rows, schema
 from turnchain.store.database import Database, read_url
 from turnchain.store.schema import former_heads, heads, messages
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _REMEMBERED = 256
 _HEADS = select(heads.c.name, heads.c.message, heads.c.updated, messages.c.length, messages.c.sha256).outerjoin(
     messages, messages.c.id == heads.c.message
@@ -28,23 +34,49 @@ class Conversation:
     updated: str
 
 
-class Store:
-    """`url` is a SQLite file's path, or a sqlite:// or postgresql:// URL. Threads and processes may share a store."""
+def _awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def in_a_thread(*arguments: P.args, **options: P.kwargs) -> T:
+        return await asyncio.to_thread(method, *arguments, **options)
 
-    def __init__(self, url: str | os.PathLike[str] = "conversations.db") -> None:
-        self._database = Database(read_url(url))
+    return in_a_thread
+
+
+class Store:
+    """`url` is a SQLite file's path, or a sqlite:// or postgresql:// URL. Threads and processes may share a store.
+
+    Each method has a twin for tasks, such as `aload`.
+    """
+
+    def __init__(self, url: str | os.PathLike[str] = "conversations.db", *, read_only: bool = False) -> None:
+        """With `read_only`, the store must exist, and nothing is created, upgraded or changed."""
+        self._database = Database(read_url(url), read_only=read_only)
         # The latest heads seen, so that a chat loads only the rows that are new.
         self._recent: dict[str, tuple[str, History]] = {}
         with self._database.reading() as connection:
-            is_current = schema.stored_version(connection) == schema.latest_version()
-        if not is_current:
+            version = schema.stored_version(connection)
+        if read_only and version is None:
+            raise StoreError(f"{self.url} is not a turnchain store.")
+        if not read_only and version != schema.latest_version():
             with self._database.writing() as connection:
                 schema.upgrade(connection)
+        schema.check_known(version)
 
     @property
     def url(self) -> str:
-        """With any password hidden."""
-        return str(self._database.url)
+        """Without any password."""
+        return self._database.public_url
+
+    def commit(self, name: str, history: History, requests: Sequence[History] = ()) -> History:
+        """Add all that `history` has gained since it was loaded, in one transaction, and give the whole conversation.
+
+        Whatever was put before the loaded part is kept only for replay. ConflictError if `name` has changed meanwhile.
+        """
+        with self._database.writing(_checked(name)) as connection:
+            head = _head(connection, name)
+            whole = commits.committed(name, self._load(connection, name, head), History.of(history), requests)
+            _move(connection, name, head, rows.write(connection, head and head.message, whole, _length(head)))
+        return whole
 
     def save(self, name: str, history: Any) -> History:
         """Write the messages that are new. ConflictError unless `history` starts with all that `name` holds."""
@@ -58,7 +90,7 @@ class Store:
                     history,
                 )
             _move(connection, name, head, rows.write(connection, head and head.message, history, _length(head)))
-        return History.of(history)
+        return History.of(history).as_loaded(name)
 
     def append(self, name: str, turn: Any) -> History:
         """Add messages after whatever `name` holds by then, in one transaction. Gives the whole history."""
@@ -66,13 +98,13 @@ class Store:
             head = _head(connection, name)
             history: History = self._load(connection, name, head) + turn
             _move(connection, name, head, rows.write(connection, head and head.message, history, _length(head)))
-        return history
+        return history.as_loaded(name)
 
     def load(self, name: str, *, missing_ok: bool = False) -> History:
         """The conversation, with its receipts, pins and partial marks. With `missing_ok`, a new name gives it empty."""
         with self._database.reading() as connection:
             head = _head(connection, _checked(name)) if missing_ok else _existing(connection, name)
-            return self._load(connection, name, head)
+            return self._load(connection, name, head).as_loaded(name)
 
     def _load(self, connection: Connection, name: str, head: Any) -> History:
         known_id, known = self._recent.pop(name, ("", History()))
@@ -84,7 +116,7 @@ class Store:
                 found, known = connection.execute(rows.select_chain(messages.c.id == head.message)).all(), History()
             if not found:
                 raise IntegrityError(f"The last message of {name!r} is missing. Was it deleted during this load?")
-            known = rows.read(found, known)
+            known = rows.read(connection, found, known)
         self._recent[name] = (head.message, known)
         for oldest in builtins.list(self._recent)[:-_REMEMBERED]:
             self._recent.pop(oldest, None)
@@ -98,7 +130,7 @@ class Store:
             id = connection.scalar(select(messages.c.id).where(messages.c.sha256 == _checked(sha256)).limit(1))
             if not (found := connection.execute(rows.select_chain(messages.c.id == id)).all()):
                 raise UnknownConversationError(f"No saved history has the hash {sha256}.")
-        return rows.read(found, History())
+            return rows.read(connection, found, History())
 
     def list(self) -> builtins.list[Conversation]:
         with self._database.reading() as connection:
@@ -135,23 +167,30 @@ class Store:
 
     def verify(self, name: str | None = None) -> int:
         """Check every row of one conversation, or of all. Gives their number, or raises IntegrityError."""
-        checked: set[str] = set()
         with self._database.reading() as connection:
             if name is not None:
                 _existing(connection, name)
-            for table in (heads, former_heads):
-                query = select(table.c.name, table.c.message).where(table.c.message.is_not(None))
-                for owner, tip in connection.execute(
-                    query if name is None else query.where(table.c.name == name)
-                ).all():
-                    try:
-                        if not (found := connection.execute(rows.select_chain(messages.c.id == tip)).all()):
-                            raise IntegrityError("Its last message is missing.")
-                        rows.read(found, History(), every_hash=True)
-                    except IntegrityError as error:
-                        raise IntegrityError(f"{owner!r}: {error}") from error
-                    checked.update(row.id for row in found)
-        return len(checked)
+            queries = [select(table.c.message).where(table.c.message.is_not(None)) for table in (heads, former_heads)]
+            if name is not None:
+                queries = [query.filter_by(name=name) for query in queries]
+            tips = union(*queries)
+            wanted = connection.scalars(tips).all()
+            found = connection.execute(rows.select_chain(messages.c.id.in_(tips))).all()
+            if set(wanted) - {row.id for row in found}:
+                raise IntegrityError("A conversation's last message is missing.")
+            rows.check(connection, found)
+        return len(found)
+
+    asave = _awaitable(save)
+    acommit = _awaitable(commit)
+    aappend = _awaitable(append)
+    aload = _awaitable(load)
+    afind = _awaitable(find)
+    alist = _awaitable(list)
+    afork = _awaitable(fork)
+    arewind = _awaitable(rewind)
+    adelete = _awaitable(delete)
+    averify = _awaitable(verify)
 
     def close(self) -> None:
         self._database.close()
@@ -163,7 +202,8 @@ class Store:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._database.url.render_as_string(hide_password=False),)
+        url = self._database.url.render_as_string(hide_password=False)
+        return partial(Store, read_only=self._database.read_only), (url,)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -193,6 +233,8 @@ def _length(head: Any) -> int:
 
 
 def _prefix(connection: Connection, head: Any, length: int | None) -> str | None:
+    if length is not None and type(length) is not int:
+        raise SettingError(f"A length is a whole number of messages, not {length!r}.")
     total = _length(head)
     length = total if length is None else length + total * (length < 0)
     if not 0 <= length <= total:

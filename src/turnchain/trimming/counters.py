@@ -19,6 +19,10 @@ Count = Callable[[History], int]
 
 # What OpenAI's chat format adds around each message, and to open the reply.
 _PER_MESSAGE, _PER_REPLY = 3, 3
+# Hosted models differ, and most stay below this.
+_PER_IMAGE = 1600
+# tiktoken's pattern overflows its stack on a long enough run of spaces.
+_LONGEST_TEXT = 20_000
 _SHIPPED_WITH_LLAMAINDEX = ("cl100k_base", "o200k_base")
 _environment_lock = threading.Lock()
 
@@ -27,16 +31,14 @@ _environment_lock = threading.Lock()
 class PromptCounter(Protocol):
     """A Model: it counts the rendered prompt, and has a cache that stable cuts keep warm."""
 
-    def counter(self, *, tools: Any = None, images: Any = ()) -> Count: ...
+    def counter(self, *, tools: Any = None) -> Count: ...
 
 
-def resolve(counter: Any, tools: Sequence[Any] | None, images: Sequence[bytes]) -> tuple[Count, bool]:
+def resolve(counter: Any, tools: Sequence[Any] | None) -> tuple[Count, bool]:
     """The counting function, and whether a model's cache stands behind it."""
     counter = getattr(counter, "core", counter)
     if isinstance(counter, PromptCounter):
-        return counter.counter(tools=tools, images=images), True
-    if images:
-        raise CounterError("Only a Model can count images. Pass one as the counter.")
+        return counter.counter(tools=tools), True
     if counter is None or isinstance(counter, str):
         counter = _tiktoken_counter(counter or "cl100k_base")
     if not callable(counter):
@@ -60,7 +62,9 @@ def _tiktoken_counter(name: str) -> Count:
     def one(message: Message) -> int:
         texts = [message.role, message.content, message.name or ""]
         texts += [text for call in message.tool_calls for text in (call.name, call.arguments_json)]
-        return _PER_MESSAGE * (1 + len(message.tool_calls)) + bool(message.name) + sum(len(encode(t)) for t in texts)
+        markup = _PER_MESSAGE * (1 + len(message.tool_calls)) + bool(message.name) + _PER_IMAGE * len(message.images)
+        parts = (text[at : at + _LONGEST_TEXT] for text in texts for at in range(0, len(text), _LONGEST_TEXT))
+        return markup + sum(len(encode(part)) for part in parts)
 
     return lambda history: _PER_REPLY + sum(map(one, history))
 

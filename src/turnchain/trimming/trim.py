@@ -34,7 +34,7 @@ def trim(
     share of the budget that may be given up so that the cut moves rarely.
     """
     window = Window.of(messages)
-    count, has_cache = counters.resolve(counter, tools, window.images)
+    count, has_cache = counters.resolve(counter, tools)
     step = CACHE_STEP * has_cache if step is None else step
     return fit(window, max_tokens, count, drop=drop, protect=protect, step=step)
 

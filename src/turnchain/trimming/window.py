@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from turnchain.messages import origins
 from turnchain.messages.display import Bars, Drawable
 from turnchain.messages.history import History
 from turnchain.messages.indices import Indices
 from turnchain.messages.message import Message
 from turnchain.trimming.counters import Count
+
+FOLDED_SYSTEM = "folded_system"
+"""The adjustment that lets a system prompt be joined to the history's own."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Window(Drawable):
     context: str = field(default="", repr=False)
     """Retrieved text that stands before the current question, in this prompt only."""
     passages: tuple[Passage, ...] = field(default=(), repr=False)
-    images: tuple[bytes, ...] = field(default=(), repr=False)
+    adjustments: tuple[str, ...] = field(default=(), repr=False)
+    """What an adapter changed on the way here, for the receipt."""
     count: Count | None = field(default=None, compare=False, repr=False)
     upcoming: Callable[[], Indices | None] | None = field(default=None, compare=False, repr=False)
     """Predicts `dropped` after the next cut, if one is near, so that a model can prepare for it."""
@@ -43,14 +46,7 @@ class Window(Drawable):
         """The window that `value` carries, or one that shows all of its messages."""
         if isinstance(carried := getattr(value, "window", value), Window):
             return carried
-        images: list[bytes] = []
-        history = History.raw(value, images)
-        if isinstance(value, list | tuple) and len(value) == len(history):
-            for start, item in enumerate(value[:_ISSUED_WITHIN]):
-                issued = origins.recall(item)
-                if isinstance(issued, Issued) and (window := issued.around(history, start)):
-                    return replace(window, images=tuple(images))
-        return cls(history, images=tuple(images))
+        return cls(History.raw(value))
 
     @cached_property
     def history(self) -> History:
@@ -60,11 +56,14 @@ class Window(Drawable):
     def to_history(self) -> History:
         return self.history
 
-    def issue(self, converted: list[Any]) -> list[Any]:
-        """Mark a framework's copy of the kept messages, so that `of` finds this window again behind the list."""
-        if converted:
-            origins.remember(converted[0], Issued(self))
-        return converted
+    def around(self, seen: History, start: int) -> "Window | None":
+        """This window with what stands before and after it in `seen`, provided that it is at `start`, unchanged."""
+        messages, kept = list(seen), list(self.history)
+        before, after = messages[:start], messages[start + len(kept) :]
+        if messages[start : start + len(kept)] != kept or any(message.role == "system" for message in after):
+            return None
+        window = self.extended(History(after)) if after else self
+        return window.after(before) if before else window
 
     def extended(self, messages: History) -> "Window":
         """This window with `messages` added at the end."""
@@ -72,12 +71,12 @@ class Window(Drawable):
             return Window(self.source + messages, self.dropped, upcoming=self.upcoming)
         return replace(self, source=self.source + messages, tokens=None)
 
-    def after(self, opening: Sequence[Message]) -> "Window":
+    def after(self, opening: History | Sequence[Message]) -> "Window":
         """This window with `opening` put first."""
         by, upcoming = len(opening), self.upcoming
         return replace(
             self,
-            source=History.raw([History.raw(opening), self.source]),
+            source=History.raw(opening).joined(self.source),
             dropped=self.dropped.shifted(by),
             tokens=None,
             upcoming=upcoming and (lambda: (dropped := upcoming()) and dropped.shifted(by)),
@@ -93,28 +92,12 @@ class Window(Drawable):
         """The tokens of a message's own text. Markup is left out: templates do not spend it message by message."""
         assert self.count
         text = message.content + "".join(call.name + call.arguments_json for call in message.tool_calls)
-        return self.count(History().append("user", text)) - self.count(History().append("user", ""))
+        return self.count(History().append("user", text, images=message.images)) - self.count(
+            History().append("user", "")
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Window, tuple(getattr(self, item.name) for item in fields(self) if item.compare)
-
-
-# Engines put a system prompt and perhaps a few examples before the messages that a memory gave them.
-_ISSUED_WITHIN = 64
-
-
-@dataclass(frozen=True)
-class Issued:
-    window: Window
-
-    def around(self, seen: History, start: int) -> Window | None:
-        """The window with what stands before and after it in `seen`, provided that it is there unchanged."""
-        messages, kept = list(seen), list(self.window.history)
-        before, after = messages[:start], messages[start + len(kept) :]
-        if messages[start : start + len(kept)] != kept or any(message.role == "system" for message in after):
-            return None
-        window = self.window.extended(History(after)) if after else self.window
-        return window.after(before) if before else window
 
 
 def wrap_question(history: History, prefix: str, suffix: str = "") -> History:

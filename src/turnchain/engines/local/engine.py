@@ -15,7 +15,7 @@ from turnchain.engines.local.constraint import Grammars
 from turnchain.engines.local.context import Interrupt, thread_count
 from turnchain.engines.local.guesses import Guesser
 from turnchain.engines.local.job import Job
-from turnchain.engines.local.native import has_tensor, llama, shared
+from turnchain.engines.local.native import edition, has_tensor, llama, shared
 from turnchain.engines.local.pool import Pool, Track
 from turnchain.engines.local.sampler import Sampler
 from turnchain.engines.local.scheduler import Scheduler
@@ -24,7 +24,7 @@ from turnchain.engines.local.weights import Fingerprint, Weights
 from turnchain.engines.model_files import locate
 from turnchain.engines.protocol import Facts, Listener, Task
 from turnchain.engines.settings import LocalSettings
-from turnchain.errors import EngineError, ImageError, ModelClosedError, TemplateError
+from turnchain.errors import EngineError, ImageError, ModelClosedError, ModelLoadError, TemplateError
 from turnchain.messages.canonical import digest
 from turnchain.prompt.encoder import Encoder
 from turnchain.prompt.request import Prompt
@@ -42,6 +42,7 @@ _EXPECTED_REPLY = 512
 class LocalEngine:
     def __init__(self, settings: LocalSettings) -> None:
         self._settings, self._path = settings, locate(settings.model_path)
+        self._edition = edition(self._path)
         self.vocabulary = vocabulary = shared(Vocabulary, self._path)
         source = settings.chat_template or vocabulary.metadata("tokenizer.chat_template")
         if not source:
@@ -78,6 +79,7 @@ class LocalEngine:
         settings = self._settings
         paths: list[Path] = [self._path, *(locate(path) for path in (settings.mmproj_path, settings.lora_path) if path)]
         self._fingerprints = [shared(Fingerprint, path) for path in paths]
+        self._check_file()
         numerics = ["n_gpu_layers", "flash_attn", "rope_freq_base", "rope_freq_scale", "split_mode", "tensor_split"]
         runtime = [
             llama.llama_print_system_info().decode(),
@@ -109,7 +111,7 @@ class LocalEngine:
         first, *rest = self._encoder.encode(rendered)
         if len(rest) != len(prompt.images):
             raise TemplateError(
-                "The chat template does not show the question exactly once, so images cannot be placed."
+                "The chat template does not show each message exactly once, so images cannot be placed."
             )
         parts: list[array[int] | Picture] = [first]
         for image, tokens in zip(prompt.images, rest, strict=True):
@@ -128,21 +130,21 @@ class LocalEngine:
         rendered, parts = self.encode(prompt)
         if isinstance(ending := parts[-1], Picture) or not ending:
             raise TemplateError("The chat template ends the prompt with no text, so the model has nothing to continue.")
-        assert sampling.max_tokens
+        max_tokens = sampling["max_tokens"] or self._window
         prompt_sha256 = hashlib.sha256(
             b"".join(p.sha256.encode() if isinstance(p, Picture) else p for p in parts)
         ).hexdigest()
         template = self.templates.choose(prompt)
         job = Job(
-            track=Track(self._split(parts), min(sampling.max_tokens, _EXPECTED_REPLY)),
+            track=Track(self._split(parts), min(max_tokens, _EXPECTED_REPLY)),
             sampler=Sampler(sampling, self.vocabulary, ending),
             constraint=self._grammars.constraint(template.grammar(prompt, rendered)),
             guesser=Guesser(p for p in parts if isinstance(p, array)) if self._settings.speculate else None,
-            reader=template.reader(prompt, rendered, id_seed=task.id_seed, stop=sampling.stop),
+            reader=template.reader(prompt, rendered, id_seed=task.id_seed, stop=sampling["stop"] or ()),
             piece=self._piece,
             endings=self.vocabulary.endings,
-            max_tokens=sampling.max_tokens,
-            logprobs=sampling.logprobs,
+            max_tokens=max_tokens,
+            logprobs=sampling["logprobs"],
             prompt_sha256=prompt_sha256,
             listener=listener,
             alone=task.alone,
@@ -179,7 +181,14 @@ class LocalEngine:
         is_short = self._window <= (self.vocabulary.original_length or 0)
         keeps_short_factors = is_short and has_tensor(self._path, "rope_factors_long.weight")
         overrides = ((self.vocabulary.original_length_key, 2**31 - 1),) if keeps_short_factors else ()
-        return Weights.load(self._path, self._settings, overrides)
+        weights = Weights.load(self._path, self._settings, overrides)
+        self._check_file()
+        return weights
+
+    def _check_file(self) -> None:
+        """The vocabulary, the fingerprint and the weights are read at different times, and must be of one model."""
+        if edition(self._path) != self._edition:
+            raise ModelLoadError(f"{self._path} was replaced after this Model had begun to read it. Make a new Model.")
 
     def _started(self) -> Scheduler:
         with self._lock:

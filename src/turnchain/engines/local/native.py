@@ -48,10 +48,18 @@ def last_error() -> str:
     return reason
 
 
+def edition(path: Path) -> Hashable:
+    """Changes when the file at `path` is replaced or written to."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise ModelLoadError(f"{path} can no longer be read: {error}.") from error
+    return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def shared(kind: Callable[..., T], path: Path, *options: Hashable) -> T:
     """`kind(path, *options)`, made once for as long as anything holds it and the file stays the same."""
-    status = path.stat()
-    key = (kind, path.resolve(), status.st_size, status.st_mtime_ns, options)
+    key = (kind, edition(path), options)
     with _loading:
         if (value := _loaded.get(key)) is None:
             value = _loaded[key] = kind(path, *options)

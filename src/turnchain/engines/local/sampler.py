@@ -12,28 +12,29 @@ from turnchain.engines.local.constraint import Constraint
 from turnchain.engines.local.context import Context
 from turnchain.engines.local.native import free_with, llama
 from turnchain.engines.local.vocabulary import Vocabulary
-from turnchain.engines.settings import Sampling
+from turnchain.engines.sampling import Sampling
 from turnchain.errors import SettingError
 from turnchain.prompt.request import Logprob
 
 
 class Sampler:
     def __init__(self, sampling: Sampling, vocabulary: Vocabulary, prompt: "array[int]") -> None:
-        if any(token >= vocabulary.size for token in sampling.logit_bias):
+        given_bias = sampling["logit_bias"] or {}
+        if any(token >= vocabulary.size for token in given_bias):
             raise SettingError(f"logit_bias names a token outside this vocabulary of {vocabulary.size}.")
-        bias = {**dict.fromkeys(vocabulary.suppressed, -np.inf), **sampling.logit_bias}
+        bias = {**dict.fromkeys(vocabulary.suppressed, -np.inf), **given_bias}
         self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
-        penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+        penalties = (sampling["repeat_penalty"], sampling["frequency_penalty"], sampling["presence_penalty"])
         stages = []
         if penalties != (1, 0, 0):
-            stages.append(llama.llama_sampler_init_penalties(vocabulary.size, sampling.repeat_last_n, *penalties))
-        if sampling.temperature:
+            stages.append(llama.llama_sampler_init_penalties(vocabulary.size, sampling["repeat_last_n"], *penalties))
+        if sampling["temperature"]:
             stages += [
-                llama.llama_sampler_init_top_k(sampling.top_k),
-                llama.llama_sampler_init_top_p(sampling.top_p, 1),
-                llama.llama_sampler_init_min_p(sampling.min_p, 1),
-                llama.llama_sampler_init_temp(sampling.temperature),
-                llama.llama_sampler_init_dist(sampling.seed),
+                llama.llama_sampler_init_top_k(sampling["top_k"]),
+                llama.llama_sampler_init_top_p(sampling["top_p"], 1),
+                llama.llama_sampler_init_min_p(sampling["min_p"], 1),
+                llama.llama_sampler_init_temp(sampling["temperature"]),
+                llama.llama_sampler_init_dist(sampling["seed"]),
             ]
         elif stages:
             stages.append(llama.llama_sampler_init_greedy())
@@ -44,7 +45,7 @@ class Sampler:
             free_with(self, llama.llama_sampler_free, self._chain)
             for stage in stages:
                 llama.llama_sampler_chain_add(self._chain, stage)
-            for token in prompt[max(len(prompt) - (sampling.repeat_last_n or 0), 0) :]:
+            for token in prompt[max(len(prompt) - (sampling["repeat_last_n"] or 0), 0) :]:
                 self.accept(token)
 
     def choose(self, context: Context, row: int, constraint: Constraint) -> int:

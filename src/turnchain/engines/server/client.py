@@ -31,6 +31,10 @@ class NotFound(ServerError):
     """The server has no such endpoint or model."""
 
 
+class PoolFull(ServerError):
+    """The requests under way, each of which may fit, together outgrew a pool that their slots share."""
+
+
 class Client:
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
@@ -168,7 +172,9 @@ class Client:
 
     def _refusal(self, status: int, text: str) -> Exception:
         message = f"llama-server answered {status}: {self._shown(text)}"
-        if "exceed_context_size_error" in text or "Context size has been exceeded" in text:
+        if "Context size has been exceeded" in text:
+            return PoolFull(f"{message}. Its slots share one pool; give each its own with -np, or raise -c.")
+        if "exceed_context_size_error" in text:
             return ContextOverflowError(f"{message}. Trim the messages, or give the server's slots more room with -c.")
         if status in (401, 403):
             return ServerAuthError(f"{message}. Check api_key=.")

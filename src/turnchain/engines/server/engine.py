@@ -2,130 +2,97 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from pathlib import PureWindowsPath
 from typing import Any
 
 from turnchain.engines.protocol import Facts, Listener, Task
-from turnchain.engines.server.client import Client, NotFound
-from turnchain.engines.server.requests import ChatRequests, Requests, TextRequests
+from turnchain.engines.sampling import Sampling
+from turnchain.engines.server.client import Client, PoolFull
+from turnchain.engines.server.description import Description, media_marker, model_of
+from turnchain.engines.server.room import Room
 from turnchain.engines.server.slots import Slots
 from turnchain.engines.server.stream import StreamReader
-from turnchain.engines.settings import LLAMA_CPP_SAMPLING, ServerSettings
-from turnchain.errors import ImageError, ModelClosedError, ServerError, TemplateError
-from turnchain.messages.canonical import digest
+from turnchain.engines.settings import ServerSettings
+from turnchain.errors import ContextOverflowError, ImageError, ModelClosedError, ServerError
 from turnchain.prompt.request import Prompt
 from turnchain.prompt.sandbox import check_length
-from turnchain.prompt.template import Templates
+
+# Other clients may fill a shared pool too.
+_TRIES_FOR_ROOM = 4
 
 
 class ServerEngine:
     def __init__(self, settings: ServerSettings) -> None:
-        self._client = Client(settings)
+        self._settings, self._client = settings, Client(settings)
+        self._known: Description | None = None
         try:
-            self._describe(settings, properties := self._properties(settings))
+            self._slots = Slots(self._client, self._description.properties)
         except BaseException:
             self._client.close(wait=True)
             raise
-        self._slots = Slots(self._client, properties)
+        self._room = Room()
 
-    def _properties(self, settings: ServerSettings) -> dict[str, Any]:
-        try:
-            properties = self._client.call("/props")
-        except NotFound:
-            return {}
-        if properties.get("role") == "router" and not settings.model:
-            names = [entry.get("id") for entry in self._client.call("/v1/models").get("data", [])]
-            raise ServerError(f"This llama-server is a router. Choose a model with model=, one of {names}.")
-        return properties
-
-    def _describe(self, settings: ServerSettings, properties: dict[str, Any]) -> None:
-        def part(value: Any, key: str, kind: Any) -> Any:
-            return value[key] if isinstance(value.get(key), kind) else kind()
-
-        defaults, source = part(properties, "default_generation_settings", dict), part(properties, "chat_template", str)
-        ends = {end: part(properties, f"{end}_token", str) for end in ("bos", "eos")}
-        media_marker = part(properties, "media_marker", str) or "<__media__>"
-        self._requests: Requests
-        try:
-            templates = Templates(source, part(properties, "chat_template_tool_use", str), **ends)
-            thinks, native_tools = templates.default.thinks, templates.for_tools.native_tools
-            self._requests = TextRequests(self._client, templates, **ends, media_marker=media_marker)
-        except (TemplateError, NotFound):
-            claims = part(properties, "chat_template_caps", dict)
-            thinks = False
-            native_tools = bool(
-                claims.get("supports_tools", "tools" in source) and claims.get("supports_tool_calls", True)
-            )
-            self._requests = ChatRequests(self._client, {*ends.values(), media_marker}, native_tools=native_tools)
-        recommended = part(defaults, "params", dict)
-        self._facts = Facts(
-            context_limit=min(filter(None, [part(defaults, "n_ctx", int), settings.n_ctx]), default=None),
-            sampling={
-                k: round(v, 6)
-                for k in LLAMA_CPP_SAMPLING
-                if isinstance(v := recommended.get(k), int | float) and v >= 0
-            },
-            vision=bool(part(properties, "modalities", dict).get("vision")),
-            thinks=thinks,
-            native_tools=native_tools,
-        )
-        self._identity: dict[str, str | None] = {
-            "engine": "server",
-            "name": settings.model or PureWindowsPath(part(properties, "model_path", str)).name or None,
-            "fingerprint": None,
-            "template_sha256": digest(source) if source else None,
-            "runtime": f"llama-server {part(properties, 'build_info', str)}".strip(),
-        }
+    @property
+    def _description(self) -> Description:
+        self._known = known = self._known or Description.fetch(self._client, self._settings)
+        return known
 
     def facts(self) -> Facts:
-        return self._facts
+        return self._description.facts
 
     def identity(self) -> dict[str, str | None]:
-        return self._identity
+        return self._description.identity
 
     def tokenize(self, text: str) -> list[int]:
         check_length(len(text))
         return self._client.tokens(text, parse_special=False)
 
     def _checked(self, prompt: Prompt) -> Prompt:
-        if prompt.images and not self._facts.vision:
+        if prompt.images and not self.facts().vision:
             raise ImageError("This server's model cannot see images. Start llama-server with --mmproj.")
         check_length(prompt.messages.tip.weight // 4)
         return prompt
 
     def render(self, prompt: Prompt) -> str:
-        return self._requests.render(self._checked(prompt))
+        return self._description.requests.render(self._checked(prompt))
 
     def count(self, prompt: Prompt) -> int | None:
-        return self._requests.count(self._checked(prompt))
+        return self._description.requests.count(self._checked(prompt))
+
+    async def _current_properties(self, known: Description, conversation: str) -> dict[str, Any]:
+        """Those of the replica that will answer, which must still serve the model that the prompt was made for."""
+        properties = await self._client.fetch("/props", None, conversation, dict) if known.properties else {}
+        if model_of(properties) != model_of(known.properties):
+            self._known = None
+            raise ServerError("llama-server now serves another model. Ask again to use that one.")
+        return properties
 
     def submit(self, task: Task, listener: Listener) -> Callable[[], None]:
         self._checked(task.prompt)
-        request, sampling = self._requests.request(task), task.sampling
-        reader = StreamReader(request, listener, logprobs=sampling.logprobs)
-        body = (
-            request.prompt
-            | request.rules
-            | {name: value for name, value in vars(sampling).items() if value is not None}
-        )
-        body |= {
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            "cache_prompt": True,
-            "return_progress": True,
-        }
-        body["logit_bias"] = [[token, bias] for token, bias in sampling.logit_bias.items()]
-        if body.pop("logprobs", None) is not None:
-            body["n_probs"] = max(sampling.logprobs or 0, 1)
+        known = self._description
+        request = known.requests.request(task)
+        reader = StreamReader(request, listener, logprobs=task.sampling["logprobs"], streamed=task.streamed)
+        tokens = (task.input_tokens or 0) + (task.sampling["max_tokens"] or 0)
         cancelled = False
 
-        async def run() -> None:
+        async def attempt(body: dict[str, Any]) -> None:
             async with (
+                self._room.taken(tokens),
                 self._slots.placement(task, lambda: reader.counts["cached_tokens"]) as placement,
                 self._client.events(request.path, body | placement, task.conversation) as events,
             ):
                 async for event in events:
                     reader.feed(event)
+
+        async def run() -> None:
+            marker = media_marker(await self._current_properties(known, task.conversation))
+            body = request.prompt_with(marker) | request.rules | _sampling_fields(task.sampling)
+            for tries_left in reversed(range(_TRIES_FOR_ROOM)):
+                try:
+                    return await attempt(body)
+                except PoolFull as error:
+                    self._room.pool_tokens = known.slot_tokens
+                    if not (tries_left and task.input_tokens and reader.start_again()):
+                        raise ContextOverflowError(str(error)) from None
 
         def ended(future: Any) -> None:
             # On the loop's thread, like the deltas, whichever thread cancelled.
@@ -157,3 +124,16 @@ class ServerEngine:
 
     def close(self, *, wait: bool) -> None:
         self._client.close(wait=wait)
+
+
+def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
+    fields = {name: value for name, value in sampling.items() if value is not None and name != "logprobs"}
+    fields["logit_bias"] = [[token, bias] for token, bias in (sampling["logit_bias"] or {}).items()]
+    if sampling["logprobs"] is not None:
+        fields["n_probs"] = max(sampling["logprobs"], 1)
+    return fields | {
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "cache_prompt": True,
+        "return_progress": True,
+    }

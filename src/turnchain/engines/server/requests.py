@@ -2,7 +2,8 @@
 
 import base64
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Protocol
@@ -22,6 +23,8 @@ from turnchain.prompt.sandbox import check_length
 from turnchain.prompt.template import Templates
 from turnchain.prompt.thinking import THINK
 
+_IMAGE_PLACE = "<__media__>"
+_ANY_MEDIA_MARKER = r"<__media_\w*>"
 _CHAT = "/v1/chat/completions"
 
 
@@ -32,8 +35,17 @@ class Request:
     """The fields that decide what the model reads."""
     rules: dict[str, Any]
     """The fields that hold the reply to its shape."""
-    reader: ReplyReader
+    new_reader: Callable[[], ReplyReader]
     is_escaped: bool
+    images: tuple[bytes, ...] = ()
+    """Those that the prompt's text has places for."""
+
+    def prompt_with(self, media_marker: str) -> dict[str, Any]:
+        if not self.images:
+            return self.prompt
+        text = self.prompt["prompt"].replace(_IMAGE_PLACE, media_marker)
+        data = [base64.b64encode(image).decode() for image in self.images]
+        return {"prompt": {"prompt_string": text, "multimodal_data": data}}
 
 
 class Requests(Protocol):
@@ -48,12 +60,14 @@ class TextRequests:
     """turnchain makes the prompt and the grammar and reads the reply, exactly as it does in process."""
 
     def __init__(self, client: Client, templates: Templates, *, bos: str, eos: str, media_marker: str) -> None:
-        self._client, self._templates, self._media_marker = client, templates, media_marker
+        self._client, self._templates = client, templates
+        # Behind a load balancer, another replica may answer.
+        self._media_marker = re.compile(f"{re.escape(media_marker)}|{_ANY_MEDIA_MARKER}")
         # The server puts a BOS before any text if its model wants one, so the template's own would be a second.
         self._added_bos = bos if client.tokens("", add_special=True) else ""
         markers = client.pieces("\n".join([*sorted(templates.markers), templates.reply_markup]), True)
         self._reply_tokens = sorted(piece for piece in markers if len(piece) > 2 and piece in templates.reply_markup)
-        self._escaper = Escaper({bos, eos, media_marker, *markers & templates.markers}, client.pieces)
+        self._escaper = Escaper({bos, eos, media_marker, _IMAGE_PLACE, *markers & templates.markers}, client.pieces)
         self._count_text = lru_cache(64)(self._count_text_afresh)
         self._count_images = lru_cache(4)(self._count_images_afresh)
 
@@ -74,17 +88,14 @@ class TextRequests:
 
     def _count_images_afresh(self, images: tuple[bytes, ...]) -> int | None:
         """Only the chat endpoint counts images, so they are put in a chat whose text is then taken off."""
-        body = {"messages": [_to_wire({"role": "user", "content": IMAGE * len(images)}, images)]}
+        body = {"messages": [_to_wire({"role": "user", "content": IMAGE * len(images)}, iter(images))]}
         if (whole := _count_chat(self._client, body)) is None:
             return None
-        return whole - self._count_text(_render_chat(self._client, body).replace(self._media_marker, IMAGE))
+        return whole - self._count_text(self._media_marker.sub(IMAGE, _render_chat(self._client, body)))
 
     def request(self, task: Task) -> Request:
         prompt, template = task.prompt, self._templates.choose(task.prompt)
         text, is_escaped = self._text(prompt)
-        sent: Any = text.removeprefix(self._added_bos).replace(IMAGE, self._media_marker)
-        if prompt.images:
-            sent = {"prompt_string": sent, "multimodal_data": [base64.b64encode(i).decode() for i in prompt.images]}
         # The server leaves control tokens out of its reply, unless they are named.
         rules: dict[str, Any] = {"preserved_tokens": self._reply_tokens}
         grammar = template.grammar(prompt, text)
@@ -94,13 +105,13 @@ class TextRequests:
             rules["grammar"] = to_gbnf(grammar.held())
         elif prompt.may_call:
             rules["grammar"] = to_gbnf(grammar.watching())
-        reader = template.reader(prompt, text, id_seed=task.id_seed)
         # Only the server's own endpoint takes images with a finished prompt. Proxies are likelier to pass the other.
         return Request(
             path="/completion" if prompt.images else "/v1/completions",
-            prompt={"prompt": sent},
+            prompt={"prompt": text.removeprefix(self._added_bos).replace(IMAGE, _IMAGE_PLACE)},
+            images=prompt.images,
             rules=rules,
-            reader=reader,
+            new_reader=lambda: template.reader(prompt, text, id_seed=task.id_seed),
             is_escaped=is_escaped,
         )
 
@@ -127,7 +138,8 @@ class ChatRequests:
         if messages[-1]["role"] == "assistant":
             # The server would continue that message instead of answering it.
             messages.append({"role": "user", "content": ""})
-        body: dict[str, Any] = {"messages": [_to_wire(message, prompt.images) for message in messages]}
+        images = iter(prompt.images)
+        body: dict[str, Any] = {"messages": [_to_wire(message, images) for message in messages]}
         if tools:
             body |= {
                 "tools": tools,
@@ -155,8 +167,11 @@ class ChatRequests:
         if is_generic and prompt.must_call:
             rules = {"grammar": to_gbnf(ReplyGrammar(prompt, GENERIC, THINK, "past thought", many_calls=False).held())}
         format = GENERIC if is_generic and prompt.callable_tools else None
-        reader = ReplyReader(format=format, calls=CallChecker(prompt.callable_tools, task.id_seed))
-        return Request(path=_CHAT, prompt=body, rules=rules, reader=reader, is_escaped=is_escaped)
+
+        def new_reader() -> ReplyReader:
+            return ReplyReader(format=format, calls=CallChecker(prompt.callable_tools, task.id_seed))
+
+        return Request(path=_CHAT, prompt=body, rules=rules, new_reader=new_reader, is_escaped=is_escaped)
 
 
 def _count_chat(client: Client, body: dict[str, Any]) -> int | None:
@@ -175,14 +190,16 @@ def _render_chat(client: Client, body: dict[str, Any]) -> str:
     return text
 
 
-def _to_wire(record: Record, images: tuple[bytes, ...]) -> Record:
-    if IMAGE in record["content"]:
-        before, *_, after = record["content"].split(IMAGE)
-        # llama-server tells formats apart by content, not by the declared type.
-        urls = (f"data:image/png;base64,{base64.b64encode(image).decode()}" for image in images)
-        pictures = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-        texts = [[{"type": "text", "text": text}] if text else [] for text in (before, after)]
-        return {**record, "content": [*texts[0], *pictures, *texts[1]]}
+def _to_wire(record: Record, images: Iterator[bytes]) -> Record:
     for call in record.get("tool_calls", ()):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return record
+    if IMAGE not in record["content"]:
+        return record
+    blocks: list[Record] = []
+    for index, text in enumerate(record["content"].split(IMAGE)):
+        if index:
+            # llama-server tells formats apart by content, not by the declared type.
+            url = f"data:image/png;base64,{base64.b64encode(next(images)).decode()}"
+            blocks.append({"type": "image_url", "image_url": {"url": url}})
+        blocks += [{"type": "text", "text": text}] if text else []
+    return {**record, "content": blocks}

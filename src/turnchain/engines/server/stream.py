@@ -15,13 +15,21 @@ _STATES: dict[str, State] = {"stop": "complete", "tool_calls": "complete", "leng
 
 
 class StreamReader:
-    def __init__(self, request: Request, listener: Listener, *, logprobs: int | None) -> None:
-        self._request, self._reader, self._listener, self._logprobs = request, request.reader, listener, logprobs
+    def __init__(self, request: Request, listener: Listener, *, logprobs: int | None, streamed: bool) -> None:
+        self._request, self._listener, self._logprobs, self._streamed = request, listener, logprobs, streamed
+        self._has_sent = False
+        self.start_again()
+
+    def start_again(self) -> bool:
+        """Forget the reply so far. False if a part of it has been passed on."""
+        request, self._reader = self._request, self._request.new_reader()
+        self._held: list[Delta] = []
         self._unescaper = Unescaper() if request.is_escaped else None
         self._parsed_call: tuple[int, str, str] | None = None
         """The index, name and arguments so far of a call that the server has parsed itself."""
         self._state: State | None = None
         self.counts: dict[str, int | None] = dict.fromkeys(("input_tokens", "cached_tokens", "output_tokens"))
+        return not self._has_sent
 
     def feed(self, event: dict[str, Any]) -> None:
         try:
@@ -66,7 +74,14 @@ class StreamReader:
 
     def _send(self, delta: Delta, *, is_last: bool = False) -> None:
         if delta := self._unescaper.feed(delta, is_last=is_last) if self._unescaper else delta:
-            self._listener(delta)
+            if self._streamed:
+                self._has_sent = True
+                self._listener(delta)
+            else:
+                if not self._held:
+                    # An empty delta still tells when the first token came.
+                    self._listener(Delta())
+                self._held.append(delta)
 
     def finish(self, *, cancelled: bool) -> None:
         state = "cancelled" if cancelled else self._state
@@ -76,10 +91,12 @@ class StreamReader:
             state = "complete"
         last = self._whole_call() if state == "complete" else Delta()
         self._send(last + self._reader.finish(complete=state == "complete"), is_last=True)
+        for delta in self._held:
+            self._listener(delta)
         self._listener(
             Outcome(
                 state=state,
-                prompt_sha256=digest(self._request.prompt),
+                prompt_sha256=digest([self._request.prompt, *map(digest, self._request.images)]),
                 written=self._reader.written,
                 replayable=False,
                 adjustments=(ADJUSTMENT,) * self._request.is_escaped,
