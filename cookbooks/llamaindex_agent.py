@@ -2,16 +2,17 @@
 # # A tool agent in LlamaIndex
 #
 # LlamaCPP trims whatever the agent's scratchpad adds, and the memory keeps every call, result and receipt.
+# MODEL names a model that was trained on tools, such as Granite 4.0 350M.
 
 # %%
+import os
+
 from llama_index.core.agent.workflow import FunctionAgent
 from llama_index.core.async_utils import asyncio_run
-from llama_index.core.tools import FunctionTool
 
-from turnchain.cli.starter import starter_model
 from turnchain.llamaindex import HistoryMemory, LlamaCPP
 
-llm = LlamaCPP(model_path=starter_model(), context_window=1024, max_new_tokens=64, temperature=0)
+llm = LlamaCPP(model_path=os.environ["MODEL"], context_window=1024, max_new_tokens=64, temperature=0)
 memory = HistoryMemory.from_defaults(llm=llm)
 
 
@@ -20,8 +21,7 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-# The starter model is too small to decide for itself, so it is told which tool to call, and the result is the answer.
-agent = FunctionAgent(tools=[FunctionTool.from_defaults(add, return_direct=True)], llm=llm, initial_tool_choice="add")
+agent = FunctionAgent(tools=[add], llm=llm)
 
 
 async def main():
@@ -31,4 +31,4 @@ async def main():
 # %%
 print(asyncio_run(main()))
 memory.history.show()
-assert memory.history[1].tool_calls[0].name == "add"
+assert memory.history[1].tool_calls[0].name == "add" and "11" in memory.history[-1].content
