@@ -4,7 +4,7 @@ python run.py demo [--model FILE]    a tour on a small real model
 python run.py test [PYTEST ARGS]     the tests
 python run.py lint                   ruff, mypy and the layering check
 python run.py build-server           build llama-server for the tests and benchmarks (needs CMake)
-python run.py fetch-models [NAMES]   fetch and convert trained models: granite, smolvlm (the default), smollm3, smollm2
+python run.py fetch-models [NAMES]   fetch and convert trained models: granite, smolvlm and minilm; smollm3, smollm2
 python run.py test-trained           the tests on trained models; those on smollm3 and smollm2 run once they are fetched
 python run.py test-fleet             nginx in front of two llama-servers, and Ray
 python run.py test-packaging         installs into new environments

@@ -11,6 +11,11 @@ NAMES = [
     "batch",
     "resume",
     "images",
+    "recall",
+    "answers",
+    "summaries",
+    "large_results",
+    "embedding",
     "stream",
     "guesses",
     "many_chats",
@@ -26,6 +31,7 @@ if __name__ == "__main__":
         parser.add_argument(
             f"--{peer}-turns", type=int, default=40, help="turns for a peer that re-reads its whole window"
         )
+    parser.add_argument("--locomo", help="a folder of LoCoMo conversations, one JSON file each")
     parser.add_argument("--chart", help="draw the ratios into this PNG file")
     report = Report(options := parser.parse_args())
     if unknown := set(options.names) - set(NAMES):

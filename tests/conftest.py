@@ -62,6 +62,11 @@ def granite_path():
 
 
 @pytest.fixture(scope="session")
+def minilm_path():
+    return trained_model("minilm")
+
+
+@pytest.fixture(scope="session")
 def granite_server(llama_server, granite_path):
     with llama_server("-m", granite_path, "-c", 8192, "-np", 2) as running:
         yield running

@@ -27,8 +27,22 @@ def file(tmp_path):
 
 def test_the_demo_prints_hashes_tokens_and_a_cut():
     printed = run("demo")
-    assert printed.count("tokens kept") == 14 and "| 0 messages dropped" in printed and "dropped   " in printed
-    assert "came out the same" in printed
+    assert printed.count("tokens kept") == 16 and "| 0 messages dropped" in printed and "dropped   " in printed
+    assert "came out the same" in printed and "Biscuit" in printed.rpartition("> What is my dog called?")[2]
+
+
+def test_chat_recalls_and_summarises_and_trim_reports_it(gguf, tmp_path):
+    History(["My dog is called Biscuit.", ("assistant", "Noted."), chat(30)]).save(path := tmp_path / "chat.json")
+    options = ["-m", gguf, "--n-ctx", 512, "--reply-tokens", 12, "--recall", 80, "--summary", 50, "--json"]
+    receipt = run("chat", path, *options, input="What is my dog called?\n")["receipt"]
+    assert receipt["recalled"][0][0] == 0 and "summary" in receipt["inputs"]
+    assert run("replay", path, "-m", gguf, "--json")["replayed"] == [63]
+    report = run("trim", path, *options)
+    assert (
+        0 in report["recalled"]
+        and report["summary"] == json.loads(dict(History.load(path)[-1].inputs)["summary"])["text"]
+    )
+    assert "--model" in run("trim", path, "--max-tokens", 200, "--summary", 50, code=2)
 
 
 def test_count_says_whether_it_fits(file, gguf, model):

@@ -39,6 +39,8 @@ def needs_a_trained_model(recipe):
 def test_a_recipe_runs_and_what_it_stores_replays(recipe, request, gguf, tmp_path, monkeypatch, capsys):
     if needs_a_trained_model(recipe):
         monkeypatch.setenv("MODEL", gguf := request.getfixturevalue("granite_path"))
+        monkeypatch.setenv("EMBEDDER", request.getfixturevalue("minilm_path"))
+        monkeypatch.setenv("DOCUMENTS", str(ROOT / "cookbooks" / "documents"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     if recipe.stem in ("fleet", "hosted_model"):

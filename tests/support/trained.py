@@ -1,5 +1,6 @@
 """Trained models, fetched from their makers and converted with llama.cpp's own script into a cache."""
 
+import json
 import os
 import subprocess
 import sys
@@ -24,13 +25,20 @@ class Source:
 SOURCES = {
     "granite": Source("ibm-granite/granite-4.0-350m"),
     "smolvlm": Source("HuggingFaceTB/SmolVLM-256M-Instruct", has_projector=True),
+    "minilm": Source("sentence-transformers/all-MiniLM-L6-v2", "F16"),
     "smollm3": Source("HuggingFaceTB/SmolLM3-3B"),
     "smollm2": Source("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_K_M"),
 }
-BY_DEFAULT = ("granite", "smolvlm")
+BY_DEFAULT = ("granite", "smolvlm", "minilm")
 # The converter has an environment of its own, so that nothing else needs torch.
 _CONVERTER_NEEDS = ["torch==2.13.0", "transformers>=5,<6", "sentencepiece", "protobuf", "pillow"]
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+_EMBED = """
+import json, sys, transformers
+model, tokenizer = (kind.from_pretrained(sys.argv[1]) for kind in (transformers.AutoModel, transformers.AutoTokenizer))
+states = (model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in json.load(sys.stdin))
+print(json.dumps([state.mean(0).tolist() for state in states]))
+"""
 
 
 def path(name):
@@ -52,12 +60,21 @@ def fetch(name):
         folder = snapshot_download(source.repository, allow_patterns=_FILES, ignore_patterns=["onnx/*"])
         if source.has_projector:
             _convert(folder, Path(scratch, "mmproj.gguf"), "f16", "--mmproj").replace(projector_path(name))
-        # The script writes Q8_0 by itself. Other quantizations are made from F16.
-        if source.quantization == "Q8_0":
-            _convert(folder, Path(scratch, "model.gguf"), "q8_0").replace(target)
+        # The script writes these two by itself. Other quantizations are made from F16.
+        if source.quantization in ("Q8_0", "F16"):
+            _convert(folder, Path(scratch, "model.gguf"), source.quantization.lower()).replace(target)
         else:
             quantized.write(_convert(folder, Path(scratch, "model.gguf"), "f16"), target, source.quantization)
     return target
+
+
+def original_vectors(name, texts):
+    """What the maker's own weights give through transformers, with the mean pooling that its card describes."""
+    folder = snapshot_download(SOURCES[name].repository, allow_patterns=_FILES, ignore_patterns=["onnx/*"])
+    command = [_converter_python(), "-c", _EMBED, folder]
+    return json.loads(
+        subprocess.run(command, input=json.dumps(texts), capture_output=True, text=True, check=True).stdout
+    )
 
 
 def _convert(folder, target, precision, *options):

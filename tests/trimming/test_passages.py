@@ -4,7 +4,7 @@ from tests.support.samples import chat, words
 def test_everything_is_kept_when_everything_fits(model):
     window = model.fit_passages(chat(25) + "Why?", ["first", "second"])
     assert not window.dropped
-    assert window.history[-1].content.endswith("first\n\nsecond\n\nQuestion: Why?")
+    assert window.history[-1].content.endswith("[1] first\n\n[2] second\n\nQuestion: Why?")
     assert window.source[-1].content == "Why?"
 
 

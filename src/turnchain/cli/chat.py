@@ -10,7 +10,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 from turnchain.cli import output
-from turnchain.cli.options import Json, ModelName, ReplyTokens, WindowSize, open_model
+from turnchain.cli.options import (
+    EmbedderName,
+    Json,
+    ModelName,
+    RecallTokens,
+    ReplyTokens,
+    SummaryTokens,
+    WindowSize,
+    open_model,
+    remembering,
+)
 from turnchain.errors import SettingError, SystemPromptError, TurnchainError
 from turnchain.messages import files
 from turnchain.messages.commits import ConversationFile
@@ -25,6 +35,9 @@ def chat(
     system: Annotated[str | None, Option(help="The system prompt of a new conversation.")] = None,
     n_ctx: WindowSize = None,
     reply_tokens: ReplyTokens = None,
+    recall: RecallTokens = None,
+    embedder: EmbedderName = None,
+    summary: SummaryTokens = None,
     temperature: float | None = None,
     seed: int | None = None,
     cache_dir: Annotated[
@@ -36,14 +49,17 @@ def chat(
     kept = ConversationFile(file) if file else None
     history = _resume(file, system)
     settings = {"n_ctx": n_ctx, "max_tokens": reply_tokens, "temperature": temperature, "seed": seed}
-    with open_model(model, overflow="trim", cache_dir=cache_dir, **settings) as opened:
+    stand_ins = remembering(recall, embedder, summary)
+    with open_model(model, cache_dir=cache_dir, **settings) as opened:
         opened.engine()
         for question in _questions():
             if kept:
                 # Another chat may have added to the file. A system prompt is written with the first turn.
                 history = loaded if (loaded := kept.load()) or not system else loaded.append("system", system)
             try:
-                reply = _print_reply(opened.stream(question, history=history), as_json)
+                asked = history.append("user", question)
+                window = opened.trim(asked, **stand_ins) if recall or summary else asked
+                reply = _print_reply(opened.stream(window, overflow="trim"), as_json)
             except TurnchainError as error:
                 if not sys.stdin.isatty():
                     raise

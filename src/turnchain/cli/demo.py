@@ -6,6 +6,7 @@ from turnchain.messages.assembly import assemble, pin
 from turnchain.messages.history import History
 from turnchain.model.reply import Reply
 
+_RECALL = 100
 _PLACES = (
     "Japan",
     "Kenya",
@@ -23,7 +24,7 @@ _PLACES = (
 
 
 def demo(model: OptionalModel = None) -> None:
-    """Draft and refine with examples, then chat past a small window. By default on a 135M starter model."""
+    """Draft and refine with examples, chat past a small window, and recall. By default on a 135M starter model."""
     if model is None:
         from turnchain.cli.starter import starter_model
 
@@ -32,9 +33,9 @@ def demo(model: OptionalModel = None) -> None:
         model, n_ctx=512, max_tokens=48, temperature=0, template_options={"enable_thinking": False}
     ) as opened:
 
-        def ask(messages: History) -> Reply:
+        def ask(messages: History, recall: int = 0) -> Reply:
             output.say(f"\n> {messages[-1].content}")
-            stream = opened.stream(opened.trim(messages))
+            stream = opened.stream(opened.trim(messages, recall=recall))
             for chunk in stream:
                 output.say(chunk, end="")
             reply, receipt = stream.reply, stream.reply.receipt
@@ -52,10 +53,14 @@ def demo(model: OptionalModel = None) -> None:
         reply = ask(ask(opening + "Describe a lighthouse.").history + "Now say what it is for.")
 
         output.say("\n2. A chat that outgrows its window of 512 tokens")
+        reply = ask(reply.history + "My dog is called Biscuit.")
         for place in _PLACES:
             reply = ask(reply.history + f"Describe the food of {place}.")
-        output.say("")
-        opened.trim(reply.history).show()
+
+        output.say("\n3. A fact that has left the window is recalled")
+        asked = reply.history + "What is my dog called?"
+        opened.trim(asked, recall=_RECALL).show()
+        reply = ask(asked, recall=_RECALL)
         if reply.receipt.replayable:
             opened.replay(reply.receipt, reply.history)
             output.say("\nThe last reply was replayed from its receipt, and came out the same.")

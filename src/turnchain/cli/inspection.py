@@ -11,34 +11,47 @@ from turnchain.cli import output
 from turnchain.cli.options import (
     Budget,
     Choice,
+    EmbedderName,
     Encoding,
     File,
     Json,
     ModelName,
     OptionalModel,
+    RecallTokens,
     ReplyTokens,
     Source,
+    SummaryTokens,
     WindowSize,
     open_model,
+    remembering,
 )
 from turnchain.errors import ReplayError, SettingError
 from turnchain.messages import files, proof
 from turnchain.messages.history import History
 from turnchain.model.options import Profile
 from turnchain.trimming import trim as trimming
+from turnchain.trimming.rule import Remembering
 from turnchain.trimming.window import Window
 
 
 def _window(
-    history: History, model: str | None, encoding: str | None, budget: int | None, /, **settings: Any
+    history: History,
+    model: str | None,
+    encoding: str | None,
+    budget: int | None,
+    stand_ins: Remembering,
+    /,
+    **settings: Any,
 ) -> Window:
     if model and encoding:
         raise SettingError("Give --model or --encoding, not both.")
     if model:
-        return open_model(model, **settings).trim(history, budget=budget)
+        return open_model(model, **settings).trim(history, budget=budget, **stand_ins)
     if budget is None:
         raise SettingError("Give --model, or --max-tokens.")
-    return trimming.trim(history, budget, counter=encoding)
+    if stand_ins.get("summary"):
+        raise SettingError("--summary needs a --model to write it.")
+    return trimming.trim(history, budget, counter=encoding, **stand_ins)
 
 
 def count(
@@ -53,7 +66,7 @@ def count(
     """Count a conversation's tokens. With a model, exit with 1 if it does not fit."""
     history = History.load(file, conversation)
     if not model or encoding:
-        tokens = _window(history, model, encoding, sys.maxsize).tokens
+        tokens = _window(history, model, encoding, sys.maxsize, {}).tokens
         return output.result(
             {"input_tokens": tokens}, f"{tokens} tokens ({encoding or 'cl100k_base'})", as_json=as_json
         )
@@ -71,6 +84,9 @@ def trim(
     max_tokens: Budget = None,
     n_ctx: WindowSize = None,
     reply_tokens: ReplyTokens = None,
+    recall: RecallTokens = None,
+    embedder: EmbedderName = None,
+    summary: SummaryTokens = None,
     to: Annotated[Path | None, Option("--output", "-o", help="Save the window here instead of printing it.")] = None,
     conversation: Choice = None,
     as_json: Json = False,
@@ -78,14 +94,16 @@ def trim(
     """Trim a conversation, and print the window as a snapshot."""
     if to and to.exists() and to.samefile(file):
         raise SettingError("--output names the input, which would lose the dropped messages. Choose another file.")
+    stand_ins = remembering(recall, embedder, summary)
     window = _window(
-        History.load(file, conversation), model, encoding, max_tokens, n_ctx=n_ctx, max_tokens=reply_tokens
+        History.load(file, conversation), model, encoding, max_tokens, stand_ins, n_ctx=n_ctx, max_tokens=reply_tokens
     )
     snapshot = json.loads(window.history.to_json())
     if to:
         window.history.save(to)
     if as_json or not to:
-        report = {"tokens": window.tokens, "dropped": list(window.dropped), "snapshot": snapshot}
+        report = {"tokens": window.tokens, "snapshot": snapshot, "summary": window.summary and window.summary.text}
+        report |= {name: list(getattr(window, name)) for name in ("dropped", "shortened", "recalled")}
         output.result(report if as_json else snapshot, "", as_json=True)
     output.note(window.bars().title)
 
@@ -97,6 +115,9 @@ def show(
     max_tokens: Budget = None,
     n_ctx: WindowSize = None,
     reply_tokens: ReplyTokens = None,
+    recall: RecallTokens = None,
+    embedder: EmbedderName = None,
+    summary: SummaryTokens = None,
     conversation: Choice = None,
     as_json: Json = False,
 ) -> None:
@@ -105,8 +126,9 @@ def show(
     if max_tokens is None and encoding:
         max_tokens = sys.maxsize
     shown: History | Window = history
-    if model or max_tokens is not None:
-        shown = _window(history, model, encoding, max_tokens, n_ctx=n_ctx, max_tokens=reply_tokens)
+    if model or max_tokens is not None or recall or summary:
+        stand_ins = remembering(recall, embedder, summary)
+        shown = _window(history, model, encoding, max_tokens, stand_ins, n_ctx=n_ctx, max_tokens=reply_tokens)
     if not as_json:
         return shown.show()
     bars = shown.bars()

@@ -6,7 +6,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from turnchain.errors import SettingError
+from turnchain.model.embedder import Embedder
 from turnchain.model.model import Model
+from turnchain.trimming.rule import Recall, Remembering
 
 File = Annotated[Path, Argument(help="A conversation file, in any format that History.load reads.")]
 Source = Annotated[str, Argument(help="A conversation file, a SQLite store, or a store's URL.")]
@@ -20,11 +23,28 @@ Budget = Annotated[
     int | None, Option("--max-tokens", help="The prompt's budget. By default the model's window less the reply.")
 ]
 Encoding = Annotated[str | None, Option("--encoding", help="A tiktoken encoding to count with, instead of a model.")]
+RecallTokens = Annotated[int | None, Option("--recall", help="Tokens for dropped turns that bear on the question.")]
+SummaryTokens = Annotated[int | None, Option("--summary", help="Tokens for a running summary of the dropped turns.")]
+EmbedderName = Annotated[
+    str | None, Option("--embedder", help="An embedding model or its server, for --recall to search by meaning too.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def open_model(name: str, **settings: Any) -> Model:
+    return Model(**_source(name), **settings)
+
+
+def remembering(recall: int | None, embedder: str | None, summary: int | None) -> Remembering:
+    if embedder is None:
+        return {"recall": recall, "summary": summary}
+    if not recall:
+        raise SettingError("--embedder is for recall. Add --recall 600.")
+    return {"recall": Recall(recall, Embedder(**_source(embedder))), "summary": summary}
+
+
+def _source(name: str) -> dict[str, Any]:
     if not name.startswith(("http://", "https://")):
-        return Model(name, **settings)
+        return {"model_path": name}
     url, _, routed = name.partition("#")
-    return Model(base_url=url, model=routed or None, api_key=os.environ.get("LLAMA_API_KEY"), **settings)
+    return {"base_url": url, "model": routed or None, "api_key": os.environ.get("LLAMA_API_KEY")}

@@ -1,6 +1,6 @@
 """What the model layer asks of an engine."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -75,3 +75,13 @@ class Engine(Protocol):
         """Offer prompts whose openings are worth reading during a pause."""
 
     def close(self, *, wait: bool) -> None: ...
+
+
+Vector = list[float]
+
+
+class EmbeddingEngine(Protocol):
+    def embed(self, texts: Sequence[str]) -> list[Vector | None]:
+        """A vector of length 1 for each text, or None for one that is too long."""
+
+    def close(self) -> None: ...

@@ -6,9 +6,11 @@ from turnchain.errors import needs_extra
 
 with needs_extra("langchain"):
     from turnchain.langchain.chat_model import ChatLlamaCpp
+    from turnchain.langchain.embeddings import LlamaCppEmbeddings
     from turnchain.langchain.generate import Generate
     from turnchain.langchain.persistence import Load, Save
     from turnchain.langchain.steps import Append, Assemble, Passages, Trim, key
+    from turnchain.langchain.tools import result_reader
     from turnchain.langchain.value import ConversationValue
 
 if TYPE_CHECKING:
@@ -20,11 +22,13 @@ __all__ = [
     "ChatLlamaCpp",
     "ConversationValue",
     "Generate",
+    "LlamaCppEmbeddings",
     "Load",
     "Passages",
     "Save",
     "Trim",
     "key",
+    "result_reader",
 ]
 
 

@@ -90,7 +90,7 @@ class CallAwareChatModel(BaseChatModel):
         """The key of LangChain's reply cache. Threads share it, but a receipt also names what was trimmed away."""
         kwargs.pop("conversation", None)
         if window := self._call.window:
-            kwargs["window"] = canonical.digest([window.source.sha256, window.dropped.ranges, window.context])
+            kwargs["window"] = canonical.digest([window.source.sha256, window.edits.to_key()])
         return super()._get_llm_string(stop, **kwargs)
 
 

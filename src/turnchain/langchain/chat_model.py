@@ -29,7 +29,7 @@ class ChatLlamaCpp(CallAwareChatModel, ChatSettings):
 
     streaming: bool = False
     """Whether `invoke` also sends each token to the callbacks."""
-    _core: Rebuilt = PrivateAttr()
+    _core: Rebuilt[Model] = PrivateAttr()
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**self.without_fixed(values))

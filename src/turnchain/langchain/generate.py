@@ -130,7 +130,7 @@ def _reply(value: ConversationValue, message: Any) -> Reply:
     if not isinstance(message, AIMessage) or "receipt" not in message.response_metadata:
         raise SettingError("Generate got no reply with a receipt. Give it the chat model, with no parser after it.")
     return Reply.of(
-        value.history,
+        value.window,
         History.of(message)[0],
         thinking=_thinking(message),
         parsed=message.additional_kwargs.get("parsed"),

@@ -1,10 +1,12 @@
 """The steps that shape a prompt. Each is a core function behind a Runnable."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda, RunnableParallel
+from langchain_core.runnables.base import coerce_to_runnable
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_core.utils.pydantic import create_model_v2
@@ -20,8 +22,10 @@ from turnchain.messages.message import Message
 from turnchain.model.model import Model
 from turnchain.model.options import merged
 from turnchain.model.reply import Reply
+from turnchain.trimming import follow_ups
 from turnchain.trimming.passages import TEMPLATE
-from turnchain.trimming.trim import Drop, trim
+from turnchain.trimming.rule import Drop, Recall, Summary
+from turnchain.trimming.trim import trim
 from turnchain.trimming.window import Window
 
 
@@ -139,11 +143,15 @@ class Trim(_Step):
         protect: bool = True,
         step: float | None = None,
         tools: Sequence[Any] | None = None,
+        shorten: bool = True,
+        recall: int | Recall | None = None,
+        summary: int | Summary | None = None,
     ) -> None:
         super().__init__()
         self._core, self._options = _model_and_options(llm, tools)
         self._max_tokens, self._reserve, self._counter = max_tokens, reserve, counter
-        self._rule: dict[str, Any] = {"drop": drop, "protect": protect, "step": step}
+        self._rule: dict[str, Any] = {"drop": drop, "protect": protect, "step": step, "shorten": shorten}
+        self._rule |= {"recall": recall, "summary": _written_by(summary, self._core or unwrap(llm)[0])}
         if self._core is None and max_tokens is None:
             raise SettingError("Trim needs turnchain's ChatLlamaCpp, or max_tokens= for any other model.")
         if reserve is not None and (max_tokens is not None or counter is not None):
@@ -159,25 +167,44 @@ class Trim(_Step):
 class Passages(_Step):
     """Trim, and put retrieved passages (best first) before the current question, under one exact budget.
 
-    `source` is a retriever, or any Runnable or callable from the question's text to documents or texts.
+    `source` is a retriever, or any Runnable or callable from a query to documents or texts. A follow-up question is
+    searched for together with its subject; `query` replaces that with your own function of the History.
     """
 
-    def __init__(self, llm: Any, source: Any, *, history_share: float = 0.5, template: str = TEMPLATE) -> None:
-        super().__init__(RunnableLambda(_question) | source)
+    def __init__(
+        self,
+        llm: Any,
+        source: Any,
+        *,
+        history_share: float = 0.5,
+        template: str = TEMPLATE,
+        query: Callable[[History], str] | None = None,
+        recall: int | Recall | None = None,
+        summary: int | Summary | None = None,
+    ) -> None:
+        super().__init__(RunnableLambda(partial(_queries, query), name="queries") | coerce_to_runnable(source).map())
         core, self._options = _model_and_options(llm, None)
         if core is None:
             raise SettingError("Passages needs turnchain's ChatLlamaCpp, whose window it fills.")
-        self._core, self._options = core, self._options | {"history_share": history_share, "template": template}
+        self._core = core
+        self._options |= {"history_share": history_share, "template": template, "recall": recall, "summary": summary}
 
     def _make(self, input: Any, *values: Any) -> Window:
-        return self._core.fit_passages(input, values[0], **self._options)
+        found = follow_ups.merged(list(map(list, values[0])), lambda item: str(getattr(item, "page_content", item)))
+        return self._core.fit_passages(input, found, **self._options)
 
 
-def _question(input: Any) -> str:
+def _queries(query: Callable[[History], str] | None, input: Any) -> list[str]:
     source = Window.of(input).source
     if not source.tip.last_user:
         raise MessageError("Passages needs a question to retrieve for, but the messages hold none.")
-    return source[source.tip.last_user - 1].content
+    return [query(source)] if query else follow_ups.queries(source)
+
+
+def _written_by(summary: int | Summary | None, llm: Any) -> int | Summary | None:
+    if summary is None or getattr(summary, "writer", None) is not None:
+        return summary
+    return Summary(summary.tokens if isinstance(summary, Summary) else summary, llm)
 
 
 def _model_and_options(llm: Any, tools: Sequence[Any] | None) -> tuple[Model | None, dict[str, Any]]:

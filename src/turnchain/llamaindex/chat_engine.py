@@ -1,7 +1,7 @@
 """FittedChatEngine: retrieval chat under one exact budget, with one model call a turn."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,10 @@ from turnchain.llamaindex.fitted_turn import FittedTurn
 from turnchain.llamaindex.links import issue
 from turnchain.llamaindex.llm import LlamaCPP
 from turnchain.llamaindex.memory import HistoryMemory
+from turnchain.messages.history import History
+from turnchain.trimming import follow_ups
 from turnchain.trimming.passages import TEMPLATE
+from turnchain.trimming.rule import Remembering
 from turnchain.trimming.window import FOLDED_SYSTEM, Passage, Window
 
 _MOST_STREAMS = 256
@@ -33,6 +36,8 @@ class FittedChatEngine(BaseChatEngine):
     system_prompt: str | None = None
     node_postprocessors: Sequence[BaseNodePostprocessor] = ()
     template: str = TEMPLATE
+    query: Callable[[History], str] | None = None
+    """What to search for. By default the question, and with it the subject of a follow-up."""
     _streamed: list[FittedTurn] = field(default_factory=list, init=False, repr=False)
 
     @classmethod
@@ -40,7 +45,10 @@ class FittedChatEngine(BaseChatEngine):
         cls, retriever: BaseRetriever, llm: Any = None, memory: Any = None, chat_history: Any = None, **kwargs: Any
     ) -> "FittedChatEngine":
         llm = llm or Settings.llm
-        memory = memory or HistoryMemory.from_defaults(llm=llm)
+        remembering = {name: kwargs.pop(name) for name in Remembering.__annotations__ if name in kwargs}
+        if memory and remembering:
+            raise SettingError(f"Give {min(remembering)} to the memory, since you are giving one.")
+        memory = memory or HistoryMemory.from_defaults(llm=llm, **remembering)
         if not isinstance(llm, LlamaCPP) or not isinstance(memory, HistoryMemory):
             raise SettingError("FittedChatEngine needs turnchain's LlamaCPP and HistoryMemory.")
         if chat_history is not None:
@@ -54,11 +62,29 @@ class FittedChatEngine(BaseChatEngine):
     def reset(self) -> None:
         self.memory.reset()
 
-    def _begin(self, question: str, nodes: list[NodeWithScore], chat_history: list[ChatMessage] | None) -> FittedTurn:
+    def _queries(self, question: str, chat_history: list[ChatMessage] | None) -> list[str]:
         if chat_history is not None:
             self.memory.set(chat_history)
+        asked = self.memory.current().append("user", question)
+        return [self.query(asked)] if self.query else follow_ups.queries(asked)
+
+    def _begin(self, question: str, chat_history: list[ChatMessage] | None) -> FittedTurn:
+        queries = self._queries(question, chat_history)
+        return self._turn(question, {query: self.retriever.retrieve(query) for query in queries})
+
+    async def _abegin(self, question: str, chat_history: list[ChatMessage] | None) -> FittedTurn:
+        queries = await asyncio.to_thread(self._queries, question, chat_history)
+        found = {query: await self.retriever.aretrieve(query) for query in queries}
+        return await asyncio.to_thread(self._turn, question, found)
+
+    def _processed(self, query: str, nodes: list[NodeWithScore]) -> list[NodeWithScore]:
         for postprocessor in self.node_postprocessors:
-            nodes = postprocessor.postprocess_nodes(nodes, query_bundle=QueryBundle(question))
+            nodes = postprocessor.postprocess_nodes(nodes, query_bundle=QueryBundle(query))
+        return nodes
+
+    def _turn(self, question: str, found: dict[str, list[NodeWithScore]]) -> FittedTurn:
+        processed = [self._processed(query, nodes) for query, nodes in found.items()]
+        nodes = follow_ups.merged(processed, NodeWithScore.get_content)
         for earlier in self._streamed[:]:
             earlier.keep_if_left()
         self._streamed = [earlier for earlier in self._streamed[-_MOST_STREAMS:] if not earlier.turn.is_over]
@@ -70,6 +96,7 @@ class FittedChatEngine(BaseChatEngine):
             history_share=1 - self.memory.context_share,
             template=self.template,
             system_prompt=self.system_prompt,
+            **self.memory.remembering(),
         )
         system = [ChatMessage(self.system_prompt, role="system")] if self.system_prompt else []
         used = [_node(passage) for passage in window.passages]
@@ -80,11 +107,8 @@ class FittedChatEngine(BaseChatEngine):
         }
         return FittedTurn(self.memory, turn, question, system + issue(turn, window), used, report)
 
-    async def _abegin(self, question: str, chat_history: list[ChatMessage] | None) -> FittedTurn:
-        return await asyncio.to_thread(self._begin, question, await self.retriever.aretrieve(question), chat_history)
-
     def chat(self, message: str, chat_history: list[ChatMessage] | None = None) -> AgentChatResponse:
-        turn = self._begin(message, self.retriever.retrieve(message), chat_history)
+        turn = self._begin(message, chat_history)
         return turn.response(self.llm.chat(turn.messages))
 
     async def achat(self, message: str, chat_history: list[ChatMessage] | None = None) -> AgentChatResponse:
@@ -92,7 +116,7 @@ class FittedChatEngine(BaseChatEngine):
         return await asyncio.to_thread(turn.response, await self.llm.achat(turn.messages))
 
     def stream_chat(self, message: str, chat_history: list[ChatMessage] | None = None) -> StreamingAgentChatResponse:
-        turn = self._begin(message, self.retriever.retrieve(message), chat_history)
+        turn = self._begin(message, chat_history)
         self._streamed.append(turn)
         return turn.streaming(self.llm.stream_chat(turn.messages))
 

@@ -10,7 +10,7 @@ from turnchain.messages import commits
 from turnchain.messages.history import History
 from turnchain.messages.message import Message
 from turnchain.model.reply import Reply
-from turnchain.trimming.passages import largest
+from turnchain.trimming.search import largest
 
 if TYPE_CHECKING:
     from turnchain.store import Store
@@ -221,9 +221,9 @@ class Ledger(InProcess):
 
 def _as_given(message: Message, link: Link, turn: Turn) -> list[Message]:
     """What the model wrote, in place of what an engine has made of it."""
-    if link.reply and _is_same(message, link.reply):
-        return [link.reply.message]
-    return _written_as(message, turn) or [message]
+    is_linked = link.reply and _is_same(message, link.reply)
+    written = [link.reply.message] if link.reply and is_linked else _written_as(message, turn) or [message]
+    return list(map(turn.summary.keep_on, written)) if turn.summary else written
 
 
 def _is_same(message: Message, reply: Reply) -> bool:

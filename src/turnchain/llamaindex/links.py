@@ -14,6 +14,7 @@ from turnchain.messages.marked import MarkedMessage
 from turnchain.messages.message import Message
 from turnchain.model.reply import Reply
 from turnchain.model.streams import AsyncStream, Stream
+from turnchain.trimming.summary import WrittenSummary
 from turnchain.trimming.window import Window
 
 
@@ -39,6 +40,8 @@ class Turn(InProcess):
     announced: str | None = None
     """The question, if it was asked before it was put, as engines that retrieve do."""
     replies: list[Reply] = field(default_factory=list)
+    summary: WrittenSummary | None = None
+    """The one in the window that was last handed out for it."""
     stream: Stream | AsyncStream | None = None
     was_read: bool = False
     awaits_answer: bool = False
@@ -96,6 +99,7 @@ def link_of(message: ChatMessage) -> Link:
 
 def issue(turn: Turn, window: Window) -> list[ChatMessage]:
     """The window's messages, from which the LLM can tell the whole history and the turn."""
+    turn.summary = window.summary
     messages, link = to_llamaindex(window.history, LinkedMessage), Link(turn, window)
     for message in messages:
         message._link = link

@@ -47,7 +47,7 @@ class LlamaCPP(FunctionCallingLLM):
     overflow: Literal["error", "trim"] = Field(default="trim", description="Engines add text that no memory can see.")
     generate_kwargs: dict[str, Any] = Field(default_factory=dict, description="Defaults for each request.")
     model_kwargs: dict[str, Any] = Field(default_factory=dict, description="Any other keyword of turnchain.Model.")
-    _core: Rebuilt = PrivateAttr()
+    _core: Rebuilt[Model] = PrivateAttr()
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**{name: value for name, value in values.items() if name not in ("class_name", "verbose")})

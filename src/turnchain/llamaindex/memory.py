@@ -16,9 +16,12 @@ from turnchain.errors import ContextOverflowError, SettingError
 from turnchain.llamaindex.ledger import Ledger, ends_turn
 from turnchain.llamaindex.links import ambient, issue, link_of
 from turnchain.llamaindex.llm import LlamaCPP
+from turnchain.llamaindex.remembering import RecallField, SummaryField, no_writer
 from turnchain.messages.history import History
 from turnchain.model.options import reply_reserve
+from turnchain.trimming.edits import Edits
 from turnchain.trimming.protection import Protected
+from turnchain.trimming.rule import Remembering, Summary
 from turnchain.trimming.trim import trim
 from turnchain.trimming.window import Window
 
@@ -26,6 +29,7 @@ from turnchain.trimming.window import Window
 _MARKUP_TOKENS, _TEMPLATE_TOKENS = 16, 130
 # Stock synthesizers keep this much of the window empty, and raise if it is not there.
 _SYNTHESIZER_PADDING = 500
+_DEFAULT_BUDGET = 3000
 
 
 def _open_store(url: str) -> Any:
@@ -42,6 +46,9 @@ class HistoryMemory(BaseMemory):
     token_limit: int | None = Field(default=None, description="By default the LLM's window, less room for the reply.")
     context_share: float = Field(default=0.5, ge=0, le=1, description="The budget left to an engine that retrieves.")
     step: float | None = None
+    shorten: bool = True
+    recall: RecallField = Field(default=None, description="Tokens for dropped turns that bear on the question.")
+    summary: SummaryField = Field(default=None, description="Tokens for a running summary of the dropped turns.")
     store: Annotated[
         Any,
         BeforeValidator(lambda store: _open_store(store) if isinstance(store, str) else store),
@@ -75,7 +82,11 @@ class HistoryMemory(BaseMemory):
             raise SettingError(f"HistoryMemory has no setting {', '.join(sorted(unknown))}.")
         if llm is not None and not isinstance(llm, LlamaCPP):
             kwargs.setdefault("token_limit", llm.metadata.context_window - max(llm.metadata.num_output, 256))
+            if isinstance(kwargs.get("summary"), int):
+                kwargs["summary"] = Summary(kwargs["summary"], llm)
             llm = None
+        if llm is None and kwargs.get("summary") and getattr(kwargs["summary"], "writer", None) is None:
+            raise SettingError("A summary needs a model to write it. Give the memory an llm.")
         return cls(history=History.of(chat_history), llm=llm, **kwargs)
 
     def model_post_init(self, context: Any) -> None:
@@ -127,28 +138,43 @@ class HistoryMemory(BaseMemory):
     async def aget(self, input: str | None = None, **kwargs: Any) -> list[ChatMessage]:
         return list(await _in_a_thread(self.get, input, **kwargs))
 
+    def remembering(self) -> Remembering:
+        """`recall` and `summary`, as `trim` takes them."""
+        summary = Summary(self.summary) if isinstance(self.summary, int) else self.summary
+        if summary and summary.writer is None and not self.llm:
+            summary = Summary(summary.tokens, no_writer)
+        return {"recall": self.recall, "summary": summary}
+
     def _window(self, history: History, question: str | None, taken: int) -> Window:
-        core = self.llm.core if self.llm else None
-        budget = self.token_limit or 3000
-        if core:
-            budget = min(core.prompt_budget(), self.token_limit or core.prompt_budget())
         # Agents pass `input` too, but after they have put it. Engines that retrieve ask before.
         is_asked = bool(history.tip.last_user) and history[-1].role in ("user", "tool")
         is_asked = is_asked and question in (None, history[history.tip.last_user - 1].content)
-        if question is not None and not is_asked:
-            # A refine step shows the model its own earlier answer as well.
-            answer = reply_reserve(core.context_limit or 0, core.defaults.get("max_tokens")) if core else 0
-            budget = int((budget - max(answer, _SYNTHESIZER_PADDING) - _TEMPLATE_TOKENS) * (1 - self.context_share))
-        budget = max(budget - (taken and taken + _MARKUP_TOKENS), 0)
+        budget = self._budget(taken, leaves_room_for_passages=question is not None and not is_asked)
         if is_asked:
-            return trim(history, budget, counter=core, step=self.step)
+            return self._trimmed(history, budget)
         # The question is not here yet, so the last turn is as droppable as any other.
         asked = history.append("user", question or "")
         try:
-            window = trim(asked, budget, counter=core, step=self.step)
+            return replace(self._trimmed(asked, budget), source=history, tokens=None)
         except ContextOverflowError:
-            return Window(history, Protected(asked).standing.complement(len(history)))
-        return Window(history, window.dropped, upcoming=window.upcoming)
+            return Window(history, Edits(Protected(asked).standing.complement(len(history))))
+
+    def _trimmed(self, history: History, budget: int) -> Window:
+        return trim(history, budget, counter=self.llm, step=self.step, shorten=self.shorten, **self.remembering())
+
+    def _budget(self, system_prompt_tokens: int, *, leaves_room_for_passages: bool) -> int:
+        budget, answer = self.token_limit or _DEFAULT_BUDGET, 0
+        if self.llm:
+            core = self.llm.core
+            budget = min(core.prompt_budget(), self.token_limit or core.prompt_budget())
+            answer = reply_reserve(core.context_limit or 0, core.defaults.get("max_tokens"))
+        if leaves_room_for_passages:
+            # A refine step shows the model its own earlier answer as well.
+            budget -= max(answer, _SYNTHESIZER_PADDING) + _TEMPLATE_TOKENS
+            budget = int(budget * (1 - self.context_share))
+        if system_prompt_tokens:
+            budget -= system_prompt_tokens + _MARKUP_TOKENS
+        return max(budget, 0)
 
     def get_all(self) -> list[ChatMessage]:
         return self.current().to_llamaindex()

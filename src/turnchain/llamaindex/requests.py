@@ -14,7 +14,7 @@ from turnchain.llamaindex.links import Turn, ambient, link_of
 from turnchain.messages.history import History
 from turnchain.model.model import Model
 from turnchain.model.options import logprobs_option, merged
-from turnchain.trimming.passages import largest
+from turnchain.trimming.search import largest
 from turnchain.trimming.window import FOLDED_SYSTEM, Window
 
 _log = logging.getLogger("turnchain")

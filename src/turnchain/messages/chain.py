@@ -9,6 +9,7 @@ from turnchain.messages.message import Message
 
 MAX_MESSAGES = 1_000_000
 _MARKUP_WEIGHT, _IMAGE_WEIGHT = 20, 2000
+_BULKY_BYTES, _STUB_WEIGHT = 1200, 400
 _HASH_EVERY = 32
 _GRAFT_FROM = 32
 
@@ -27,11 +28,19 @@ def weight(message: Message) -> int:
     return size
 
 
+def is_bulky(message: Message) -> bool:
+    """Whether trimming may cut it down to a few lines once the model has read it."""
+    return (
+        message.role == "tool" and not message.pinned and len(message.content[:_BULKY_BYTES].encode()) >= _BULKY_BYTES
+    )
+
+
 class Link:
     """A message and, through `parent`, all before it.
 
     `jump` is a skew-binary skip pointer: made in constant time, it finds any ancestor in logarithmic time.
     `last_pin`, `last_system` and `last_user` are the lengths at which such a message last came, or 0.
+    `weight` adds up the messages' rough sizes, and `short_weight` does so with bulky results cut down.
     """
 
     __slots__ = (
@@ -44,6 +53,7 @@ class Link:
         "length",
         "message",
         "parent",
+        "short_weight",
         "version",
         "weight",
     )
@@ -56,6 +66,7 @@ class Link:
     length: int
     message: Message
     parent: "Link"
+    short_weight: int
     version: int
     weight: int
 
@@ -67,7 +78,9 @@ class Link:
         jump, role = self.jump, message.role
         link.jump = jump.jump if self.length - jump.length == jump.length - jump.jump.length else self
         link.parent, link.message = self, message
-        link.weight = self.weight + weight(message)
+        size = weight(message)
+        link.weight = self.weight + size
+        link.short_weight = self.short_weight + (_STUB_WEIGHT if role == "tool" and is_bulky(message) else size)
         link.last_pin = length if message.pinned else self.last_pin
         link.last_system = length if role == "system" else self.last_system
         link.last_user = length if role == "user" else self.last_user
@@ -156,7 +169,7 @@ class Link:
 
 EMPTY = Link()
 EMPTY.parent = EMPTY.jump = EMPTY
-EMPTY.length = EMPTY.weight = EMPTY.last_pin = EMPTY.last_system = EMPTY.last_user = 0
+EMPTY.length = EMPTY.weight = EMPTY.short_weight = EMPTY.last_pin = EMPTY.last_system = EMPTY.last_user = 0
 EMPTY.version = 1
 EMPTY.graft = None
 EMPTY.hashes = {version: hashlib.sha256(snapshot_opening(version).encode()) for version in (1, 2, 3)}

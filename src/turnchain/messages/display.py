@@ -2,8 +2,8 @@
 
 import html
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from turnchain.messages.chain import weight
@@ -12,9 +12,10 @@ from turnchain.messages.message import Message
 
 _EDGE_ROWS = 20
 _PREVIEW = 200
+_FADED = ("dropped", "")
 # Control characters drive terminals, and direction overrides reorder what stands around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_COLOURS = {"kept": "#2e8b57", "pinned": "#3f74d6", "dropped": "#8a8a8a"}
+_COLOURS = {"kept": "#2e8b57", "pinned": "#3f74d6", "shortened": "#d9822b", "recalled": "#9457c9", "dropped": "#8a8a8a"}
 
 
 def printable(text: str) -> str:
@@ -27,27 +28,31 @@ class Bars:
     """A picture of `messages`. With no `cost`, tokens are estimated from size and shown with a tilde."""
 
     messages: Sequence[Message]
-    dropped: Indices = Indices()  # noqa: RUF009
+    edited: Mapping[str, Indices] = field(default_factory=dict)
+    """The messages that were shortened, recalled or dropped. The first status that holds a message is shown."""
     cost: Callable[[Message], int] | None = None
     title: str = ""
+    summary: str = ""
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """The opening, the end and each edge of a cut; the long runs between them are left out."""
         count = len(self.messages)
-        edges = [(edge - 3, edge + 3) for span in self.dropped.ranges[:_EDGE_ROWS] for edge in span]
-        shown = Indices([(0, _EDGE_ROWS), (count - _EDGE_ROWS, count), *edges]).shifted(0)
+        cuts = self.edited.get("dropped", Indices()).ranges[:_EDGE_ROWS]
+        edges = [(edge - 3, edge + 3) for span in cuts for edge in span]
+        changed = [span for name in ("shortened", "recalled") for span in self.edited.get(name, Indices()).ranges]
+        shown = Indices([(0, _EDGE_ROWS), (count - _EDGE_ROWS, count), *edges, *changed]).shifted(0)
         return (self.row(index) for index in shown if index < count)
 
     def row(self, index: int) -> dict[str, Any]:
         message = self.messages[index]
-        calls = (f"{call.name}({call.arguments_json})" for call in message.tool_calls)
+        statuses = (status for status, indices in self.edited.items() if index in indices)
         return {
             "index": index,
             "role": message.role,
-            "status": "dropped" if index in self.dropped else "pinned" if message.pinned else "kept",
+            "status": next(statuses, "pinned" if message.pinned else "kept"),
             "partial": message.partial,
             "tokens": self.cost(message) if self.cost else weight(message) // 4,
-            "text": " ".join(filter(None, ["[image]" * len(message.images), message.content, *calls])),
+            "text": " ".join(filter(None, ["[image]" * len(message.images), message.all_text])),
         }
 
     def _lines(self) -> Iterator[tuple[list[str], float, str]]:
@@ -62,6 +67,8 @@ class Bars:
             tokens = f"{'' if self.cost else '~'}{row['tokens']:,}"
             cells = [str(row["index"]), row["role"], row["status"], tokens, text]
             yield cells, row["tokens"] / longest, _COLOURS[row["status"]]
+        if self.summary:
+            yield ["", "", "summary", "", printable(" ".join(self.summary.split()))], 0, _COLOURS["recalled"]
 
     @property
     def _heading(self) -> str:
@@ -84,7 +91,7 @@ class Bars:
             expand=True,
         )
         for cells, share, colour in self._lines():
-            faded = cells[2] not in ("kept", "pinned")
+            faded = cells[2] in _FADED
             bar = Text(("░" if faded else "█") * max(round(share * 16), share > 0), style=colour)
             table.add_row(*cells[:4], bar, Text(cells[4]), style="dim" if faded else None)
         return table
@@ -96,7 +103,7 @@ class Bars:
             bar = f'<div style="width:{share * 160:.0f}px;height:.8em;background:{colour}"></div>'
             # Notebooks run MathJax over output, and would typeset a message's dollar signs.
             lines.append(
-                f'<tr style="opacity:{1 if cells[2] in ("kept", "pinned") else 0.55}">'
+                f'<tr style="opacity:{0.55 if cells[2] in _FADED else 1}">'
                 + "".join(f'<td style="padding:0 .5em">{cell}</td>' for cell in (*facts, bar))
                 + '<td style="text-align:left;max-width:40em;overflow:hidden;text-overflow:ellipsis;'
                 + f'white-space:nowrap"><code style="background:none">{text}</code></td></tr>'

@@ -2,7 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
+
+
+class Shortening(NamedTuple):
+    """The message at `position` is shown as its first `head` and last `tail` characters."""
+
+    position: int
+    head: int
+    tail: int
+
+
+class Excerpt(NamedTuple):
+    """The characters from `start` to `stop` of the message at `position`."""
+
+    position: int
+    start: int
+    stop: int
 
 
 class Indices(Sequence[int]):
@@ -18,6 +34,10 @@ class Indices(Sequence[int]):
                 stop = max(stop, earlier_stop)
             merged.append((start, stop))
         self.ranges = tuple(merged)
+
+    @classmethod
+    def of(cls, positions: Iterable[int]) -> "Indices":
+        return cls((position, position + 1) for position in positions)
 
     def complement(self, length: int) -> "Indices":
         """The positions below `length` that are not in here."""

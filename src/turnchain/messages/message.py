@@ -139,6 +139,13 @@ class Message:
             bool(self.content) and self.role != "tool" and self.name is None and not self.tool_calls and not self.images
         )
 
+    @property
+    def all_text(self) -> str:
+        """Its content, and then each of its calls."""
+        if not self.tool_calls:
+            return self.content
+        return " ".join(filter(None, [self.content, *(f"{c.name}({c.arguments_json})" for c in self.tool_calls)]))
+
     def to_dict(self, *, with_images: bool = True) -> dict[str, Any]:
         """The message as a snapshot holds it."""
         record: dict[str, Any] = {"role": self.role, "content": self.content}
@@ -157,7 +164,8 @@ class Message:
 
     def marks(self) -> dict[str, Any]:
         """The marks that are set, as JSON values."""
-        if not (self.pinned or self.partial or self.receipt or self.invalid_calls or self.thinking or self.attachments):
+        is_marked = self.pinned or self.partial or self.receipt or self.inputs
+        if not (is_marked or self.invalid_calls or self.thinking or self.attachments):
             return {}
         marks = {
             "pinned": self.pinned,

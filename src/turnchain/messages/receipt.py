@@ -7,10 +7,11 @@ from typing import Any, Literal, get_args
 
 from turnchain.errors import SnapshotError
 from turnchain.messages import canonical
-from turnchain.messages.indices import Indices
+from turnchain.messages.indices import Excerpt, Indices, Shortening
 
 State = Literal["complete", "length", "cancelled"]
-VERSION = 1
+# Version 2 adds these fields. A receipt that needs neither is written as version 1.
+_EDITS = {"shortened": Shortening, "recalled": Excerpt}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,19 +37,27 @@ class Receipt(Mapping[str, Any]):
     output_tokens: int | None
     timings: dict[str, float]
     replayable: bool
+    shortened: tuple[Shortening, ...] = ()
+    recalled: tuple[Excerpt, ...] = ()
+
+    @property
+    def _version(self) -> int:
+        return 2 if self.shortened or self.recalled else 1
 
     def __getitem__(self, key: str) -> Any:
         if key == "receipt_version":
-            return VERSION
+            return self._version
+        if key in _EDITS:
+            return [list(edit) for edit in vars(self)[key]]
         if key == "dropped":
             return [list(span) for span in self.dropped.ranges]
         return vars(self)[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(("receipt_version", *_FIELDS))
+        return iter(("receipt_version", *_FIELDS, *(_EDITS if self._version == 2 else ())))
 
     def __len__(self) -> int:
-        return len(_FIELDS) + 1
+        return sum(1 for _ in self)
 
     @property
     def request_length(self) -> int:
@@ -68,8 +77,10 @@ class Receipt(Mapping[str, Any]):
             return value
         try:
             data = dict(canonical.parse(value) if isinstance(value, str) else value)
-            if (version := data.pop("receipt_version", None)) != VERSION:
-                raise ValueError(f"receipt_version {version!r} is unknown; this release reads version {VERSION}")
+            if (version := data.pop("receipt_version", None)) not in (1, 2):
+                raise ValueError(f"receipt_version {version!r} is unknown; this release reads versions 1 and 2")
+            for name, edit in _EDITS.items() if version == 2 else ():
+                data[name] = tuple(edit(*map(int, numbers)) for numbers in data.get(name, ()))
             for name, kind in _FIELDS.items():
                 if name not in data or not isinstance(data[name], kind):
                     raise ValueError(f"its {name} is missing or has the wrong type")
@@ -84,4 +95,5 @@ _JSON_TYPES = {"dropped": list, "state": str}
 _FIELDS: dict[str, Any] = {
     field.name: _JSON_TYPES.get(field.name) or getattr(field.type, "__origin__", field.type)
     for field in fields(Receipt)
+    if field.name not in _EDITS
 }

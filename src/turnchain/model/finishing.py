@@ -37,6 +37,8 @@ def finish(
         messages_sha256=request.earlier.sha256 if request.has_history else None,
         message_count=len(request.earlier) if request.has_history else None,
         dropped=fitted.window.dropped,
+        shortened=fitted.window.edits.shortened,
+        recalled=fitted.window.edits.recalled,
         inputs=request.hashes,
         adjustments=list(dict.fromkeys([*fitted.window.adjustments, *fitted.left_out(), *outcome.adjustments])),
         prompt_sha256=outcome.prompt_sha256,
@@ -56,7 +58,7 @@ def finish(
     )
     answer = replace(message, receipt=receipt, partial=outcome.state != "complete", inputs=request.kept)
     logprobs = None if sampling["logprobs"] is None else tuple(one for delta in deltas for one in delta.logprobs)
-    reply = Reply.of(request.window.source, answer, thinking=thinking, logprobs=logprobs)
+    reply = Reply.of(request.window, answer, thinking=thinking, logprobs=logprobs)
     if outcome.state == "cancelled" or answer.tool_calls:
         return reply
     # A replay shows what was written, whether or not that was whole and valid.

@@ -2,32 +2,32 @@
 
 import re
 import secrets
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from turnchain.engines.protocol import Engine, Task
 from turnchain.engines.sampling import LLAMA_CPP_SAMPLING, MAX_SEED, read_sampling
-from turnchain.errors import ContextOverflowError, CounterError
+from turnchain.errors import ContextOverflowError, CounterError, LimitError
 from turnchain.messages import canonical
 from turnchain.messages.blocks import kind_of
-from turnchain.messages.history import History
-from turnchain.messages.message import Message
 from turnchain.model.options import reply_reserve
 from turnchain.model.request import Request
-from turnchain.prompt.request import Prompt
 from turnchain.trimming import trim
-from turnchain.trimming.window import Window, wrap_question
+from turnchain.trimming.rule import CACHE_STEP, Rule
+from turnchain.trimming.window import Window
 
-_STAND_IN = "A few words stand in for whatever comes next."
 _KIND = re.compile(r"[\w-]{1,40}")
 
 
 @dataclass(frozen=True)
 class Fitted:
     request: Request
-    window: Window
     task: Task
+
+    @property
+    def window(self) -> Window:
+        return self.request.window
 
     def left_out(self) -> list[str]:
         """For the receipt: each part of a kept message that the model is not shown."""
@@ -42,22 +42,13 @@ class Fitted:
                 found += [f"left_out:{index}:{kind if _KIND.fullmatch(kind) else 'block'}" for kind in kinds]
         return found
 
-    def likely_next(self, engine: Engine, answered: History) -> Iterator[Prompt]:
-        """The next turn's prompt as the window stands, and as it will stand after a cut that is near."""
-        calls = answered[-1].tool_calls
-        following = [Message("tool", _STAND_IN, tool_call_id=call.id) for call in calls] or [Message("user", _STAND_IN)]
-        whole, context = answered + following, self.window.context if calls else ""
-        request = self.request if calls else replace(self.request, images=())
-        for dropped in (lambda: self.window.dropped, self.window.upcoming):
-            if dropped and (indices := dropped()) is not None:
-                yield request.prompt(engine, wrap_question(whole.without(indices), context))
-
 
 def fit(request: Request, engine: Engine) -> Fitted:
     facts, wanted = engine.facts(), request.sampling["max_tokens"]
     limit, window = facts.context_limit, request.window
     if limit and request.overflow == "trim":
         window = _trimmed(request, engine, max(limit - reply_reserve(limit, wanted), 0))
+        request = replace(request, window=window)
     prompt = request.prompt(engine, window.history)
     if (tokens := engine.count(prompt) if limit else None) is not None and limit:
         if tokens + (wanted or 1) > limit:
@@ -78,13 +69,16 @@ def fit(request: Request, engine: Engine) -> Fitted:
         id_seed=window.source.sha256,
         alone=request.is_replay,
     )
-    return Fitted(request, window, task)
+    return Fitted(request, task)
 
 
 def _trimmed(request: Request, engine: Engine, budget: int) -> Window:
+    window, count = request.window, partial(request.count, engine)
     # Where a server cannot count, its own check remains.
     with suppress(CounterError):
-        window = trim.fit(request.window, budget, lambda kept: request.count(engine, kept))
-        if window.dropped != request.window.dropped or not request.window.upcoming:
-            return window
-    return request.window
+        with suppress(LimitError):
+            if window.rule and count(window.history) <= budget:
+                return window
+        rule = replace(window.rule or Rule(), drop="oldest", protect=True, step=CACHE_STEP)
+        return trim.fit(window, budget, count, rule)
+    return window

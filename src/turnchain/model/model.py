@@ -22,15 +22,18 @@ from turnchain.errors import (
 )
 from turnchain.messages.history import History
 from turnchain.messages.receipt import Receipt
-from turnchain.model import replay
+from turnchain.model import foresight, replay
+from turnchain.model.fitting import Fitted
 from turnchain.model.options import Defaults, Options, merged, reply_reserve
 from turnchain.model.reply import Reply
 from turnchain.model.request import Request
 from turnchain.model.run import Run
 from turnchain.model.streams import AsyncStream, Stream
+from turnchain.model.summaries import ModelWriter, Pause
 from turnchain.trimming.counters import Count
 from turnchain.trimming.passages import TEMPLATE, fit_passages
-from turnchain.trimming.trim import CACHE_STEP, Drop, fit
+from turnchain.trimming.rule import Drop, Recall, Summary, read_rule
+from turnchain.trimming.trim import fit
 from turnchain.trimming.window import Window
 
 _DEFAULTABLE = frozenset(Defaults.__annotations__)
@@ -82,6 +85,7 @@ class Model:
             locate(model_path)
         self._engine: Engine | None = None
         self._lock, self._closed = threading.Lock(), False
+        self._pause = Pause()
 
     def engine(self) -> Engine:
         with self._lock:
@@ -157,11 +161,16 @@ class Model:
         protect: bool = True,
         step: float | None = None,
         budget: int | None = None,
+        shorten: bool = True,
+        recall: int | Recall | None = None,
+        summary: int | Summary | None = None,
         **options: Any,
     ) -> Window:
         """Trim to the window less `reserve` for the reply, or to `budget`. Other options are the coming request's."""
         window, budget, count = self._fitting(messages, reserve, {"tools": tools, **options}, budget)
-        return fit(window, budget, count, drop=drop, protect=protect, step=CACHE_STEP if step is None else step)
+        choices = {"drop": drop, "protect": protect, "shorten": shorten}
+        rule = read_rule(window.rule, self, step=step, recall=recall, summary=summary, **choices)
+        return fit(window, budget, count, rule)
 
     def fit_passages(
         self,
@@ -171,11 +180,17 @@ class Model:
         *,
         history_share: float = 0.5,
         template: str = TEMPLATE,
+        recall: int | Recall | None = None,
+        summary: int | Summary | None = None,
         **options: Any,
     ) -> Window:
         """Trim, and put as many `passages` (best first) as fit before the current question."""
         window, budget, count = self._fitting(messages, reserve, options)
-        return fit_passages(window, passages, budget, count, history_share=history_share, template=template)
+        rule = read_rule(window.rule, self, recall=recall, summary=summary)
+        return fit_passages(window, passages, budget, count, rule, history_share=history_share, template=template)
+
+    def summary_writer(self, source: History, pause: Pause | None = None) -> ModelWriter:
+        return ModelWriter(self.engine, self.defaults, source, pause)
 
     def _fitting(
         self, messages: Any, reserve: int | None, options: Mapping[str, Any], budget: int | None = None
@@ -189,7 +204,16 @@ class Model:
         request = self._request(prompt, options)
         if problem := request.miswiring():
             warnings.warn(problem, ConversationWarning, stacklevel=3)
-        return Run(request, self.engine, streamed=streamed)
+        self._pause.end()
+        return Run(request, self.engine, streamed=streamed, afterwards=self._look_ahead)
+
+    def _look_ahead(self, fitted: Fitted, engine: Engine, reply: Reply) -> None:
+        engine.prepare(lambda: foresight.likely_next(fitted, engine, reply.history))
+        wanted = fitted.window.rule and fitted.window.rule.summary
+        if wanted and getattr(wanted.writer, "core", wanted.writer) is self and self._given.get("prepare", True):
+            earlier, self._pause = self._pause, (pause := Pause())
+            earlier.end()
+            foresight.summarise_ahead(fitted, engine, reply.history, pause, self.summary_writer(reply.history, pause))
 
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Reply:
         """Answer `prompt`: a question (after `history`, if given), or a whole conversation or window."""
@@ -254,6 +278,7 @@ class Model:
         """Free the engine. Requests under way, and later ones, fail with ModelClosedError."""
         with self._lock:
             engine, self._engine, self._closed = self._engine, None, True
+        self._pause.end()
         if engine:
             self._finalizer.detach()
             engine.close(wait=True)

@@ -7,12 +7,16 @@ from typing import Any
 from turnchain.errors import ReplayError, SettingError
 from turnchain.messages import canonical, frames
 from turnchain.messages.history import History
+from turnchain.messages.message import Message
 from turnchain.messages.receipt import Receipt
 from turnchain.model.options import Profile, merged
 from turnchain.model.request import Request
+from turnchain.trimming.edits import Edits
+from turnchain.trimming.summarising import INSTRUCTION
+from turnchain.trimming.summary import WrittenSummary
 from turnchain.trimming.window import Window
 
-_INPUTS = {"system_prompt", "profile", "context", "tools", "schema", "grammar", "images", "template_options"}
+_INPUTS = {"system_prompt", "profile", "context", "summary", "tools", "schema", "grammar", "images", "template_options"}
 
 
 def request_from(receipt: Receipt, history: History, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
@@ -21,15 +25,22 @@ def request_from(receipt: Receipt, history: History, given: Mapping[str, Any], d
         raise SettingError(
             f"replay takes {', '.join(sorted(_INPUTS))}; the receipt has the rest. Remove {min(unknown)}."
         )
+    if _place_of(receipt, history) is None:
+        history = _behind_summary(receipt, history) or history
     index = _place_of(receipt, history)
     options = {name: defaults[name] for name in _INPUTS & defaults.keys() & receipt.inputs.keys()}
     if "template_options" in options and given.get("template_options"):
         given = {**given, "template_options": {**options["template_options"], **given["template_options"]}}
-    options |= ({} if index is None else _kept(history, index)) | merged(given)
+    options |= ({} if index is None else _kept(history[index], receipt)) | merged(given)
     if "tools" in receipt.inputs and not options.get("tools"):
         raise ReplayError("The receipt has tools, which replay was not given.")
-    source, context = _source(receipt, history, index), options.pop("context", "")
-    window = Window(source, receipt.dropped, context=context, adjustments=tuple(receipt.adjustments))
+    summary = options.pop("summary", None)
+    if summary and not isinstance(summary, WrittenSummary):
+        summary = WrittenSummary.from_dict(summary)
+    edits = Edits(receipt.dropped, receipt.shortened, summary, receipt.recalled, options.pop("context", ""))
+    window = Window(_source(receipt, history, index), edits, adjustments=tuple(receipt.adjustments))
+    if any(not 0 <= excerpt.position < len(window.source) for excerpt in receipt.recalled):
+        raise ReplayError("The receipt recalls a message that the history does not hold.")
     options |= {**receipt.sampling, "seed": receipt.seed, "tool_choice": receipt.tool_choice}
     options["parallel_tool_calls"] = receipt.parallel_tool_calls
     if receipt.state == "cancelled":
@@ -51,9 +62,21 @@ def _place_of(receipt: Receipt, history: History) -> int | None:
     return None
 
 
-def _kept(history: History, index: int) -> dict[str, Any]:
+def _behind_summary(receipt: Receipt, history: History) -> History | None:
+    """If the receipt is that of a summary in `history`: the exchange in which it was written."""
+    for link in history.tip.back():
+        if (summary := WrittenSummary.kept_on(link.message)) and summary.receipt == receipt:
+            instruction = canonical.parse(dict(summary.inputs).get(INSTRUCTION, '""'))
+            answer = Message("assistant", summary.text, receipt=receipt, inputs=summary.inputs)
+            earlier = _source(receipt, history, link.length - 1 if link.message.receipt else None)
+            return History.raw([earlier[: receipt.message_count], Message("user", instruction), answer])
+    return None
+
+
+def _kept(answer: Message, receipt: Receipt) -> dict[str, Any]:
+    needed = _INPUTS & receipt.inputs.keys()
     try:
-        kept = {name: canonical.parse(text) for name, text in history[index].inputs if name in _INPUTS}
+        kept = {name: canonical.parse(text) for name, text in answer.inputs if name in needed}
         return kept | ({"profile": Profile(**kept["profile"])} if "profile" in kept else {})
     except (TypeError, ValueError) as error:
         raise ReplayError(f"The inputs that were kept beside the reply are malformed: {error}") from error

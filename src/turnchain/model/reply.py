@@ -8,6 +8,7 @@ from turnchain.messages.history import History
 from turnchain.messages.message import InvalidCall, Message, ToolCall
 from turnchain.messages.receipt import Receipt, State
 from turnchain.prompt.request import Logprob
+from turnchain.trimming.window import Passage, Window
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,8 @@ class Reply:
     """With a schema: the Pydantic object, or the JSON value."""
     logprobs: tuple[Logprob, ...] | None = field(default=None, repr=False)
     """With the option `logprobs`: one for each token written, thinking and markup included."""
+    passages: tuple[Passage, ...] = field(default=(), repr=False)
+    """The retrieved passages that the model was shown."""
     receipt: Receipt = field(repr=False)
     turn: History = field(repr=False)
     """What was answered (the question, or the latest tool results), and the answer."""
@@ -31,7 +34,7 @@ class Reply:
     @classmethod
     def of(
         cls,
-        request: History,
+        window: Window,
         answer: Message,
         *,
         thinking: str,
@@ -39,6 +42,7 @@ class Reply:
         logprobs: tuple[Logprob, ...] | None = None,
     ) -> "Reply":
         assert answer.receipt
+        request = window.source
         results = list(takewhile(lambda message: message.role == "tool", reversed(request)))
         return cls(
             text=answer.content,
@@ -48,6 +52,7 @@ class Reply:
             logprobs=logprobs,
             state=answer.receipt.state,
             parsed=parsed,
+            passages=window.passages,
             receipt=answer.receipt,
             turn=History([request[-1] if request[-1].role == "user" else results[::-1], answer]),
             history=request + answer,

@@ -17,7 +17,8 @@ from turnchain.messages.message import Inputs, Message, check_text
 from turnchain.messages.tools import read_schema, read_tools
 from turnchain.model.options import Options, Overflow, Profile
 from turnchain.prompt.request import Prompt
-from turnchain.trimming.window import FOLDED_SYSTEM, Window, wrap_question
+from turnchain.trimming.edits import Edits, wrap_question
+from turnchain.trimming.window import FOLDED_SYSTEM, Window
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +106,7 @@ class Request:
             "system_prompt": self.system_prompt,
             "profile": self.profile != Profile() and asdict(self.profile),
             "context": self.window.context,
+            "summary": self.window.summary and self.window.summary.to_dict(),
             "tools": self.shape.tools,
             "schema": self.shape.schema,
             "grammar": self.shape.grammar,
@@ -126,7 +128,8 @@ class Request:
     def kept(self) -> Inputs:
         """What stays beside the reply, so that it can be made again."""
         named = ((name, canonical.dumps(value)) for name, value in self._inputs.items())
-        return (*named, *frames.likely_opening(self.window.source))
+        of_summary = self.window.summary.named_inputs if self.window.summary else ()
+        return (*named, *of_summary, *frames.likely_opening(self.window.source))
 
     def prompt(self, engine: Engine, kept: History) -> Prompt:
         """What the engine is shown for these messages."""
@@ -170,10 +173,14 @@ def _after_history(history: Any, window: Window) -> Window:
     if len(window.source) == 1:
         warn_if_asked_twice(earlier.source, window.source[0])
     whole = earlier.extended(window.source)
-    if not (window.dropped or window.context):
+    if window.edits == Edits():
         return whole
-    dropped = earlier.dropped | window.dropped.shifted(len(earlier.source))
-    return replace(whole, dropped=dropped, context=window.context, passages=window.passages, upcoming=None)
+    return replace(
+        whole,
+        edits=whole.edits.joined(window.edits.shifted(len(earlier.source))),
+        passages=window.passages,
+        upcoming=None,
+    )
 
 
 def _with_images(history: History, images: tuple[bytes, ...]) -> History:

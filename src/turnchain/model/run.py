@@ -9,7 +9,7 @@ from typing import Self
 
 from turnchain.engines.protocol import Engine, Outcome
 from turnchain.model.finishing import finish
-from turnchain.model.fitting import fit
+from turnchain.model.fitting import Fitted, fit
 from turnchain.model.reply import Reply
 from turnchain.model.request import Request
 from turnchain.model.second_try import with_repairs
@@ -21,7 +21,15 @@ _log = logging.getLogger("turnchain")
 class Run:
     """With `streamed` False, whoever waits is woken once, at the end."""
 
-    def __init__(self, request: Request, engine: Callable[[], Engine], *, streamed: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        engine: Callable[[], Engine],
+        *,
+        streamed: bool,
+        afterwards: Callable[[Fitted, Engine, Reply], None] | None = None,
+    ) -> None:
+        self._afterwards = afterwards
         # The bound method also keeps the model from being collected, and closed, while this runs.
         self._request, self._open_engine, self._streamed = request, engine, streamed
         self.deltas: list[Delta] = []
@@ -97,6 +105,6 @@ class Run:
                 assert self._end
                 fitted, engine = self._fitted, self._engine
                 self._reply = reply = finish(fitted, self.deltas, self._end, self._identity, self._times)
-                if reply.state != "cancelled":
-                    engine.prepare(lambda: fitted.likely_next(engine, reply.history))
+                if self._afterwards and reply.state != "cancelled":
+                    self._afterwards(fitted, engine, reply)
             return self._reply

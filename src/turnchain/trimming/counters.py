@@ -34,11 +34,11 @@ class PromptCounter(Protocol):
     def counter(self, *, tools: Any = None) -> Count: ...
 
 
-def resolve(counter: Any, tools: Sequence[Any] | None) -> tuple[Count, bool]:
-    """The counting function, and whether a model's cache stands behind it."""
+def resolve(counter: Any, tools: Sequence[Any] | None) -> tuple[Count, PromptCounter | None]:
+    """The counting function, and the Model behind it if there is one."""
     counter = getattr(counter, "core", counter)
     if isinstance(counter, PromptCounter):
-        return counter.counter(tools=tools), True
+        return counter.counter(tools=tools), counter
     if counter is None or isinstance(counter, str):
         counter = _tiktoken_counter(counter or "cl100k_base")
     if not callable(counter):
@@ -51,7 +51,7 @@ def resolve(counter: Any, tools: Sequence[Any] | None) -> tuple[Count, bool]:
             raise CounterError(f"The counter returned a {type(tokens).__name__}; it must return an integer.")
         return int(tokens)
 
-    return count, False
+    return count, None
 
 
 @cache

@@ -16,6 +16,11 @@ class Unprotected:
         self.parts: dict[str, Indices] = {}
         self.standing = self.fixed = Indices()
 
+    @property
+    def opening(self) -> Indices:
+        """The system prompt and pins that the history starts with. Unlike later pins, they never change."""
+        return Indices(span for span in self.standing.ranges[:1] if span[0] == 0)
+
     def cut_before(self, index: int) -> int:
         """The nearest place at or before `index` where a cut may fall."""
         return index

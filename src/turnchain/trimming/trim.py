@@ -1,21 +1,21 @@
 """trim: the largest or the most stable window that fits a budget."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
-from turnchain.errors import ContextOverflowError, LimitError, SettingError
-from turnchain.messages.history import History
-from turnchain.messages.indices import Indices
-from turnchain.trimming import counters
+from turnchain.errors import ContextOverflowError, SettingError
+from turnchain.trimming import counters, summarising, writers
 from turnchain.trimming.counters import Count
-from turnchain.trimming.cuts import Cutter
-from turnchain.trimming.protection import Protected, Unprotected
-from turnchain.trimming.window import Window, wrap_question
+from turnchain.trimming.recall.choosing import with_recalled
+from turnchain.trimming.rule import Drop, Recall, Rule, Summary, read_rule
+from turnchain.trimming.search import largest
+from turnchain.trimming.shrinking import shrink
+from turnchain.trimming.summary import WrittenSummary
+from turnchain.trimming.window import Window
 
-CACHE_STEP = 0.45
-Drop = Literal["oldest", "newest"]
+# In a small budget, recall and summary are scaled down so that the latest turns keep the rest.
+_MOST_SET_ASIDE = 2 / 3
 
 
 def trim(
@@ -27,65 +27,67 @@ def trim(
     protect: bool = True,
     step: float | None = None,
     tools: Sequence[Any] | None = None,
+    shorten: bool = True,
+    recall: int | Recall | None = None,
+    summary: int | Summary | None = None,
 ) -> Window:
-    """Drop whole messages until the rest fits `max_tokens`.
+    """Shorten bulky tool results, and then drop whole messages, until the rest fits `max_tokens`.
 
     `counter` is a Model, a tiktoken encoding's name, or a function from a History to its tokens. `step` is the largest
-    share of the budget that may be given up so that the cut moves rarely.
+    share of the budget that may be given up so that the cut moves rarely. `recall` and `summary` set tokens aside for
+    dropped turns that bear on the question, and for a summary of them all.
     """
     window = Window.of(messages)
-    count, has_cache = counters.resolve(counter, tools)
-    step = CACHE_STEP * has_cache if step is None else step
-    return fit(window, max_tokens, count, drop=drop, protect=protect, step=step)
+    count, model = counters.resolve(counter, tools)
+    choices = {"drop": drop, "protect": protect, "shorten": shorten}
+    return fit(
+        window, max_tokens, count, read_rule(window.rule, model, step=step, recall=recall, summary=summary, **choices)
+    )
 
 
-def fit(
-    window: Window, budget: int, count: Count, *, drop: Drop = "oldest", protect: bool = True, step: float = CACHE_STEP
-) -> Window:
-    """Trim what `window` still shows. The result's `dropped` indexes the same source."""
+def fit(window: Window, budget: int, count: Count, rule: Rule) -> Window:
+    """Trim what `window` still shows. The result's positions index the same source."""
     if type(budget) is not int or budget < 0:
         raise SettingError(f"max_tokens must be a whole number, 0 or more, not {budget!r}.")
-    if drop not in ("oldest", "newest"):
-        raise SettingError(f'drop must be "oldest" or "newest", not {drop!r}.')
-    if not isinstance(step, int | float) or not 0 <= step < 1:
-        raise SettingError(f"step is a share of the budget, from 0 up to but not including 1, not {step!r}.")
-
-    history = wrap_question(window.source.without(window.dropped), window.context)
-    rule = (Protected if protect else Unprotected)(history)
-    cutter = Cutter(history, count, rule, newest=drop == "newest")
-    step = step if drop == "oldest" else 0
-    position: int | None = 0
-    if (over := cutter.too_large(budget)) is not None:
-        position = cutter.stable(budget, step, over) if step else None
-        if position is None:
-            position = cutter.fullest(budget, over)
-    dropped = cutter.dropped(position or 0)
-    if (tokens := cutter.tokens_without(dropped)) > budget:
-        raise _overflow(history, cutter, rule, budget)
-
-    def in_source(indices: Indices | None) -> Indices | None:
-        return indices and window.dropped | window.dropped.complement(len(window.source)).select(indices)
-
-    upcoming = (lambda: in_source(cutter.upcoming(budget, step, dropped))) if step else None
-    return replace(
-        window, dropped=in_source(dropped) or window.dropped, tokens=int(tokens), count=count, upcoming=upcoming
-    )
+    earlier_summary = window.summary
+    window = replace(window, edits=replace(window.edits, summary=None, recalled=()), rule=rule)
+    for_recall, for_summary = set_aside(rule, budget)
+    try:
+        window = shrink(window, budget - for_recall - for_summary, count, rule)
+    except ContextOverflowError:
+        if not (for_recall or for_summary):
+            raise
+        # What must stay comes first, and the two make do with what it leaves.
+        window = shrink(window, budget, count, rule)
+    if window.dropped and rule.summary:
+        writer = writers.resolve(rule.summary.writer, window.source, count, budget)
+        tokens = rule.summary.tokens
+        summary, is_current = summarising.covering(window.source, window.dropped, earlier_summary, tokens, writer)
+        adjustments = [one for one in window.adjustments if one != summarising.FAILED]
+        adjustments += [] if is_current else [summarising.FAILED]
+        limit = min((window.tokens or 0) + for_summary, budget)
+        window = replace(window, adjustments=tuple(adjustments))
+        window = _with_summary(window, summary, limit, count) if summary else window
+    if window.dropped and rule.recall:
+        window = with_recalled(window, min((window.tokens or 0) + for_recall, budget), count, rule.recall.embedder)
+    return window
 
 
-def _overflow(history: History, cutter: Cutter, rule: Unprotected, budget: int) -> Exception:
-    total = cutter.tokens(len(history))
-    if total == math.inf:
-        return LimitError("The messages that must stay are too long even to count. Shorten or split them.")
-    # Parts are added one at a time, since templates do not price messages on their own.
-    parts: dict[str, int] = {}
-    kept, so_far = Indices(), 0
-    for name, indices in rule.parts.items():
-        if (grown := kept | indices) != kept:
-            kept, before, so_far = grown, so_far, int(cutter.tokens_without(grown.complement(len(history))))
-            parts[name] = so_far - before
-    listed = ", ".join(f"{name} {tokens}" for name, tokens in parts.items())
-    return ContextOverflowError(
-        f"What must stay takes {total} tokens, but the budget is {budget} ({listed}; the first includes the template's "
-        "own text and any tools). Shorten one of these, or raise the budget.",
-        parts,
-    )
+def set_aside(rule: Rule, budget: int) -> tuple[int, int]:
+    """The tokens for recall, and for the summary."""
+    recall, summary = rule.recall.tokens if rule.recall else 0, rule.summary.tokens if rule.summary else 0
+    scale = min(_MOST_SET_ASIDE * budget / max(recall + summary, 1), 1)
+    return int(recall * scale), int(summary * scale)
+
+
+def _with_summary(window: Window, summary: WrittenSummary, limit: int, count: Count) -> Window:
+    """A hosted model may write more than it was asked to, so the text is cut to `limit`."""
+
+    def showing(length: int) -> Window:
+        shown = window.edited(summary=replace(summary, text=summary.text[:length]))
+        return replace(shown, tokens=count(shown.history))
+
+    if ((whole := showing(len(summary.text))).tokens or 0) <= limit:
+        return whole
+    length = largest(len(summary.text), lambda length: (showing(length).tokens or 0) <= limit)
+    return showing(length) if length else window

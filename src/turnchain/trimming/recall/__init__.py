@@ -1,0 +1,1 @@
+"""Finds the dropped turns that bear on a question."""
