@@ -1,51 +1,65 @@
-"""Sixteen prompts of 64 output tokens, new ones on each run."""
+"""Sixteen prompts of 128 output tokens, new ones on each run."""
 
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks import peers
-from benchmarks.harness import Result, repeat
-from benchmarks.material import ENDLESS, THREADS, gguf, passage
+from benchmarks import floor, peers
+from benchmarks.harness import Result, timed
+from benchmarks.material import LONG_REPLY, passage
+from turnchain import Model
 
-WIDTH, TOKENS, RUNS = 16, 64, 3
-
-
-def runs(answer_all):
-    batches = iter([[f"Explain: {passage(8, WIDTH * run + n)}" for n in range(WIDTH)] for run in range(RUNS + 1)])
-    return repeat(lambda: answer_all(next(batches)), RUNS)
+WIDTH = 16
 
 
-def ours(settings):
+def prompts(run):
+    return [f"Explain: {passage(8, WIDTH * run + n)}" for n in range(WIDTH)]
+
+
+def runs(answer_all, count):
+    """The first batch is two tokens long, and warms up."""
+    answer_all(prompts(0), 2)
+    return Result([timed(answer_all, prompts(run + 1), LONG_REPLY) for run in range(count)])
+
+
+def ours(subject, count, settings):
     from turnchain.langchain import ChatLlamaCpp
 
-    llm = ChatLlamaCpp(
-        model_path=gguf(), n_threads=THREADS, n_ctx=4096, max_tokens=TOKENS, temperature=0, model_kwargs=settings
-    )
+    llm = ChatLlamaCpp(**subject.local, temperature=0, model_kwargs=settings | {"logit_bias": subject.endless})
     answers = []
-    result = Result(runs(lambda prompts: answers.extend(llm.batch(prompts, logit_bias=ENDLESS))))
+    result = runs(lambda texts, tokens: answers.extend(llm.batch(texts, max_tokens=tokens)), count)
     result.notes["replayable"] = (
         f"{sum(a.response_metadata['receipt']['replayable'] for a in answers)} of {len(answers)}"
     )
-    result.texts = [answer.text for answer in answers]
     return result
 
 
-def server():
-    with peers.server_chat("-c", WIDTH * 256, "-np", WIDTH) as ask, ThreadPoolExecutor(WIDTH) as pool:
-        return Result(
-            runs(lambda prompts: list(pool.map(lambda p: ask([{"role": "user", "content": p}], TOKENS), prompts)))
-        )
+def server(subject, count, *arguments):
+    options = ("-c", WIDTH * 256, "-np", WIDTH, *arguments)
+    with peers.server_chat(*options, path=subject.path) as ask, ThreadPoolExecutor(WIDTH) as pool:
+
+        def answer_all(texts, tokens):
+            list(
+                pool.map(
+                    lambda text: ask([{"role": "user", "content": text}], tokens, logit_bias=subject.endless), texts
+                )
+            )
+
+        return runs(answer_all, count)
 
 
 def run(report):
-    report.section("Sixteen prompts through `batch`")
-    together, alone = (
-        report.run("turnchain, LangChain", ours, {}),
-        report.run("the same, `parallel=1`", ours, {"parallel": 1}),
-    )
-    assert together.texts == alone.texts or not together.notes["replayable"].startswith(str(len(alone.texts)))
-    report.run("the same, `parallel=1, speculate=False`", ours, {"parallel": 1, "speculate": False})
-    report.run("`batch` with `flash_attn=False`", ours, {"flash_attn": False})
-    report.ratio("Batch against one at a time", alone.median, together.median, 2.5)
-    report.ratio(
-        "Batch against llama-server", report.run("llama-server, 16 slots", server).median, together.median, 1.5
-    )
+    for subject in report.subjects:
+        count = report.size(2, 1)
+        report.section(f"Sixteen prompts through `batch` on {subject.title}")
+        exact = report.run("turnchain, LangChain", ours, subject, count, {})
+        tuned = report.run("llama-server, 16 slots, the best kernels", server, subject, count, *peers.BEST_KERNELS)
+        fast = report.run("turnchain, LangChain, `exact=False`", ours, subject, count, {"exact": False})
+        best = tuned.mean
+        if not report.options.quick:
+            best = min(best, report.run("llama-server, 16 slots", server, subject, count).mean)
+        model = Model(subject.path)
+        shared = model.count("Explain:")
+        report.run(
+            floor.LABEL, floor.floor, subject, shared - 5, model.count(prompts(1)[0]) - shared + 5, LONG_REPLY, WIDTH, 1
+        )
+        report.ratio(f"Batch on {subject.title} against llama-server", best, exact.mean, 0.95)
+        report.ratio(f"Batch on {subject.title}, exact=False, against llama-server", best, fast.mean, 1.1)

@@ -4,8 +4,7 @@ import matplotlib.pyplot as plt
 
 
 def draw(ratios, path):
-    # A target under 1 is an overhead limit, not a race.
-    rows = sorted((row for row in ratios if row["target"] >= 1), key=lambda row: row["ratio"])
+    rows = sorted((row for row in ratios if row["target"]), key=lambda row: row["ratio"])
     figure, axes = plt.subplots(figsize=(9, 0.3 * len(rows) + 1.2), layout="constrained")
     labels, values = [row["label"] for row in rows], [row["ratio"] for row in rows]
     colours = ["#2e8b57" if row["ratio"] >= row["target"] else "#d9822b" for row in rows]

@@ -1,36 +1,51 @@
-"""Guessing ahead, on sampled replies that copy from their prompt and on ones that do not."""
+"""Guessing ahead, on replies that copy from their prompt and on one that does not. The prompt is already cached."""
 
 import inspect
 import textwrap
 
-from benchmarks import peers
-from benchmarks.harness import Result, repeat
-from benchmarks.material import ENDLESS, THREADS, gguf
+from benchmarks.harness import Result
+from benchmarks.material import passage
 from turnchain import Model
 
-TOKENS, RUNS = 200, 5
-PROMPTS = {
-    "an edit of code": "Add comments to this code:\n" + inspect.getsource(textwrap.indent),
-    "a story": "Tell me a story.",
+TOKENS = 200
+NOTE = {
+    "name": "save_note",
+    "description": "Save a note, word for word.",
+    "parameters": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
 }
-# The server's own guessing ahead. Its default lengths, and longer guesses, were slower on repeating text.
-N_GRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 8)
 
 
-def ours(prompt, speculate):
-    model, seeds = Model(gguf(), n_threads=THREADS, speculate=speculate, prepare=False), iter(range(RUNS + 1))
-    return Result(repeat(lambda: model.generate(prompt, max_tokens=TOKENS, seed=next(seeds), logit_bias=ENDLESS), RUNS))
+def jobs(subject):
+    """Each one's prompt, options and target."""
+    code = inspect.getsource(textwrap.indent)
+    return {
+        "an edit": (f"```python\n{code}```\nRename `prefix` to `margin`, and give the whole function.", {}, 1.4),
+        "a tool's argument": (f"Save this note: {passage(110, 3)}", {"tools": [NOTE], "tool_choice": "any"}, None),
+        "a quotation": (f"{passage(150, 9)}\n\nQuote the text above word for word.", {}, None),
+        "a story": ("Tell me a long story.", {"temperature": 0.8, "logit_bias": subject.endless}, 0.98),
+    }
 
 
-def server(prompt):
-    messages, seeds = [{"role": "user", "content": prompt}], iter(range(RUNS + 1))
-    with peers.server_chat("-np", 1, *N_GRAMS) as ask:
-        return Result(repeat(lambda: ask(messages, TOKENS, temperature=0.8, seed=next(seeds)), RUNS))
+def in_turns(subject, settings, prompt, options, runs):
+    """The seconds a token with and without guesses, on the same seeds. The first round warms up."""
+    options = {"max_tokens": TOKENS, "temperature": 0} | options
+    models = [Model(**subject.local, speculate=on, prepare=False, **settings) for on in (True, False)]
+    results = [Result([]), Result([])]
+    for seed in range(runs + 1):
+        for model, result in zip(models, results, strict=True):
+            receipt = model.generate(prompt, seed=seed, **options).receipt
+            seconds = receipt.timings["total_s"]
+            result.seconds += [seconds / receipt.output_tokens] if seed else []
+            result.notes["tokens"] = receipt.output_tokens
+    return results
 
 
 def run(report):
-    report.section("Guessing ahead, 200 tokens at the default temperature")
-    for name, prompt in PROMPTS.items():
-        for speculate in (True, False):
-            report.run(f"{name}, `speculate={speculate}`", ours, prompt, speculate)
-        report.run(f"{name}, llama-server with n-gram guesses", server, prompt)
+    for subject in report.subjects:
+        report.section(f"Guessing ahead on {subject.title}, per token")
+        for mode, settings in (("", {}), (", exact=False", {"exact": False}))[: report.size(2, 1)]:
+            for name, (prompt, options, target) in jobs(subject).items():
+                guessing, plain = in_turns(subject, settings, prompt, options, report.size(3, 2))
+                report.show(f"{name}{mode}", guessing)
+                report.show("the same, `speculate=False`", plain)
+                report.ratio(f"Guessing {name} on {subject.title}{mode}", plain.mean, guessing.mean, target)

@@ -8,6 +8,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
+from benchmarks.material import subject
+
 
 @dataclass
 class Result:
@@ -59,6 +61,13 @@ class Report:
     def __init__(self, options):
         self.options, self.ratios = options, []
 
+    @property
+    def subjects(self):
+        return [subject(name) for name in self.options.models]
+
+    def size(self, full, quick):
+        return quick if self.options.quick else full
+
     def section(self, title):
         print(
             f"\n### {title}\n\n| Contender | Mean | Median (least to most) | Runs | Peak memory | Notes |\n"
@@ -76,6 +85,7 @@ class Report:
             for label, total in totals.items():
                 result = _in_own_process(contenders[label])
                 total.seconds += result.seconds
+                total.notes = result.notes
                 total.megabytes = max(total.megabytes, result.megabytes)
         return [self.show(label, total) for label, total in totals.items()]
 
@@ -94,5 +104,8 @@ class Report:
     def summary(self):
         print("\n### Ratios\n\n| Comparison | turnchain's speed | Target | |\n" + "|---" * 4 + "|")
         for row in self.ratios:
-            verdict = "met" if row["ratio"] >= row["target"] else "**missed**"
-            print(f"| {row['label']} | {row['ratio']:,.2f}x | {row['target']:g}x | {verdict} |")
+            if (target := row["target"]) is None:
+                print(f"| {row['label']} | {row['ratio']:,.2f}x | | |")
+            else:
+                verdict = "met" if row["ratio"] >= target else "**missed**"
+                print(f"| {row['label']} | {row['ratio']:,.2f}x | {target:.3g}x | {verdict} |")

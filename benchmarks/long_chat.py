@@ -1,108 +1,148 @@
-"""A chat that starts past a full 4,096-token window: 60-token questions, 32-token replies. The first turn is cold."""
+"""A chat that starts past a full window: 60-token questions, 128-token replies. The cold first turn is not counted."""
 
 import statistics
 import time
-from contextlib import nullcontext
 
-from benchmarks import peers
+from benchmarks import floor, peers
 from benchmarks.harness import Result, duration, timed
-from benchmarks.material import CHAT, REPLY, THREADS, conversation, gguf, question
+from benchmarks.material import LONG_REPLY, THREADS, conversation, question
 
-WINDOW, TURNS, EARLIER = 4096, 40, 45
-BUDGET = WINDOW - REPLY
-REUSE = ("-np", 1, "--cache-reuse", 64)
+EARLIER, PAUSE = 30, 10
+# A cut comes about once for so many tokens of window, so this many turns hold one cut, and its fair share of the cost.
+WINDOW_PER_TURN = 400
+# Every turn costs the same for a peer that reads its whole window again.
+TURNS_WITHOUT_CACHE = 2
+
+
+def earlier():
+    return conversation(EARLIER, reply=LONG_REPLY)
 
 
 def run_turns(ask, turns, pause=0):
     seconds = []
-    for text in [question(2 * (EARLIER + turn)) for turn in range(turns)]:
+    for text in [question(2 * (EARLIER + turn)) for turn in range(turns + 1)]:
         time.sleep(pause * bool(seconds))
         seconds.append(timed(ask, text))
-    return seconds
+    return Result(seconds[1:], {"cold turn": duration(seconds[0])})
 
 
-def ours(seconds, history):
-    replies = [message for message in history if message.receipt]
-    receipts = [reply.receipt for reply in replies]
-    fill = [receipt.input_tokens / BUDGET for receipt in receipts]
-    cold, *later = (receipt.timings["first_token_s"] for receipt in receipts)
-    notes = {"window": f"{statistics.fmean(fill):.0%} on average, least {min(fill):.1%}"}
-    notes |= {"cuts": len({receipt.dropped for receipt in receipts}) - 1}
-    notes |= {"distinct replies": len({reply.content for reply in replies})}
-    result = Result(seconds, notes | {"first token": f"{duration(cold)} cold, worst later {duration(max(later))}"})
-    result.first_tokens = cold, max(later)
+def with_receipts(result, history):
+    cold, *later = [message.receipt for message in history if message.receipt]
+    first_tokens = [receipt.timings["first_token_s"] for receipt in later]
+    result.depth = round(statistics.fmean(receipt.input_tokens for receipt in later))
+    result.first_tokens = statistics.median(first_tokens), max(first_tokens)
+    result.notes |= {
+        "prompt": f"{result.depth:,} tokens",
+        "read": f"{statistics.fmean(receipt.input_tokens - receipt.cached_tokens for receipt in later):.0f}",
+        "cuts": len({receipt.dropped for receipt in [cold, *later]}) - 1,
+        "first token": "median {}, worst {}".format(*map(duration, result.first_tokens)),
+    }
     return result
 
 
-def langchain(pause=0, on_server=False):
+def langchain(subject, turns, settings, pause=0):
     from turnchain import History
     from turnchain.langchain import Assemble, ChatLlamaCpp, Trim, key
 
-    with peers.server("-c", WINDOW) if on_server else nullcontext() as server:
-        source = {"base_url": server.url} if server else {"model_path": gguf(), "n_threads": THREADS}
-        llm = ChatLlamaCpp(**source, n_ctx=WINDOW, max_tokens=REPLY, model_kwargs=CHAT)
-        chain, history = Assemble(key("history"), key("question")) | Trim(llm) | llm, conversation(EARLIER)
-        llm.invoke("Hi", max_tokens=1)
+    llm = ChatLlamaCpp(**subject.local, max_tokens=LONG_REPLY, model_kwargs=subject.chat | settings)
+    chain, history = Assemble(key("history"), key("question")) | Trim(llm) | llm, earlier()
+    llm.invoke("Hi", max_tokens=1)
 
-        def ask(text):
-            nonlocal history
-            history += History([text, chain.invoke({"history": history, "question": text})])
+    def ask(text):
+        nonlocal history
+        history += History([text, chain.invoke({"history": history, "question": text})])
 
-        seconds = run_turns(ask, TURNS, pause)
-    return ours(seconds, history)
+    result = run_turns(ask, turns, pause)
+    return with_receipts(result, history)
 
 
-def llamaindex():
+def llamaindex(subject, turns, settings):
     from llama_index.core.chat_engine import SimpleChatEngine
 
     from turnchain.llamaindex import HistoryMemory, LlamaCPP
 
-    settings = CHAT | {"n_threads": THREADS}
-    llm = LlamaCPP(model_path=gguf(), context_window=WINDOW, max_new_tokens=REPLY, model_kwargs=settings)
-    memory = HistoryMemory.from_defaults(conversation(EARLIER), llm)
+    settings = subject.chat | {"n_threads": THREADS} | settings
+    llm = LlamaCPP(
+        model_path=subject.path, context_window=subject.window, max_new_tokens=LONG_REPLY, model_kwargs=settings
+    )
+    memory = HistoryMemory.from_defaults(earlier(), llm)
     llm.complete("Hi", max_tokens=1)
-    seconds = run_turns(SimpleChatEngine.from_defaults(llm=llm, memory=memory).chat, TURNS)
-    return ours(seconds, memory.history)
+    result = run_turns(SimpleChatEngine.from_defaults(llm=llm, memory=memory).chat, turns)
+    return with_receipts(result, memory.history)
 
 
-def sliding(answer, turns):
+def sliding(subject, answer, turns):
     from langchain_core.messages import AIMessage, HumanMessage
 
-    messages, window = conversation(EARLIER).to_langchain(), peers.sliding_window(BUDGET - 1)
+    messages, window = earlier().to_langchain(), peers.sliding_window(subject.window - LONG_REPLY - 1, subject.path)
 
     def ask(text):
         messages.append(HumanMessage(text))
         messages.append(AIMessage(answer(window(messages))))
 
-    return Result(run_turns(ask, turns))
+    return run_turns(ask, turns)
 
 
-def community(turns):
-    llm = peers.community(WINDOW, max_tokens=REPLY)
-    return sliding(lambda messages: llm.invoke(messages, **CHAT).text, turns)
+def community(subject, turns):
+    llm = peers.community(subject.window, model_path=subject.path, max_tokens=LONG_REPLY)
+    return sliding(subject, lambda messages: llm.invoke(messages, **subject.chat).text, turns)
 
 
-def server(turns, *arguments):
-    with peers.server_chat("-c", WINDOW, *arguments) as ask:
-        return sliding(lambda messages: ask(peers.as_openai(messages), REPLY, **CHAT), turns)
+def server(subject, turns, *arguments):
+    tokens_read = []
+    with peers.server_answers("-c", subject.window, *arguments, path=subject.path) as ask:
+
+        def answer(messages):
+            whole = ask(peers.as_openai(messages), LONG_REPLY, **subject.chat)
+            tokens_read.append(whole["timings"]["prompt_n"])
+            return peers.text_of(whole)
+
+        result = sliding(subject, answer, turns)
+    result.notes["read"] = f"{statistics.fmean(tokens_read[1:]):.0f}"
+    return result
+
+
+def new_tokens(subject):
+    """A question and its markup."""
+    from turnchain import Model
+
+    model = Model(subject.path)
+    return model.count(["Hi", ("assistant", ""), question(2 * EARLIER)]) - model.count("Hi")
+
+
+def without_pauses(report, subject, turns):
+    fast = report.run("turnchain, LangChain, `exact=False`", langchain, subject, turns, {"exact": False})
+    tuned = report.run("tuned llama-server, sliding window", server, subject, turns, *peers.TUNED)
+    exact = report.run("turnchain, LangChain", langchain, subject, turns, {})
+    new = new_tokens(subject)
+    least = report.run(floor.LABEL, floor.floor, subject, fast.depth - new, new, LONG_REPLY, 1, 3)
+    name = f"Long chat on {subject.title}"
+    report.ratio(f"{name}, exact=False, against the tuned server", tuned.mean, fast.mean, 1.15)
+    report.ratio(f"{name}, exact=False, against the floor", least.mean, fast.mean, 1 / 1.1)
+    report.ratio(f"{name}, no pauses, against the tuned server", tuned.mean, exact.mean, None)
+    return tuned, exact
+
+
+def with_pauses(report, subject, turns, tuned):
+    paused = report.run(f"turnchain, LangChain, {PAUSE} s pauses", langchain, subject, turns, {}, PAUSE)
+    plain = report.run("default llama-server, sliding window", server, subject, TURNS_WITHOUT_CACHE)
+    name = f"Long chat on {subject.title} with pauses"
+    report.ratio(f"{name}, against the tuned server", tuned.mean, paused.mean, 1.1)
+    report.ratio(f"{name}, against a default server", plain.mean, paused.mean, 6.5)
+    report.ratio(f"{name}, the worst first token against the median", *paused.first_tokens, 0.5)
+
+
+def through_other_frameworks(report, subject, turns, exact):
+    report.run("turnchain, `SimpleChatEngine`, `exact=False`", llamaindex, subject, turns, {"exact": False})
+    theirs = report.run("`trim_messages` and langchain-community", community, subject, TURNS_WITHOUT_CACHE)
+    report.ratio(f"Long chat on {subject.title} against langchain-community", theirs.mean, exact.mean, None)
 
 
 def run(report):
-    report.section("The long chat, per turn")
-    chain = report.run("turnchain, `Assemble \\| Trim \\| ChatLlamaCpp`", langchain)
-    engine = report.run("turnchain, `SimpleChatEngine` and `HistoryMemory`", llamaindex)
-
-    def reusing(label, *arguments):
-        return report.run(f"llama-server `--cache-reuse 64` {label}", server, TURNS, *REUSE, *arguments).mean
-
-    shifting = min(reusing("`-fa on`", "-fa", "on"), reusing("`-fa off`", "-fa", "off"))
-    paused = report.run("turnchain, LangChain, 10 s pauses", langchain, 10)
-    remote = report.run("turnchain, LangChain, on a default llama-server", langchain, 0, True)
-    plain = report.run("default llama-server, sliding window", server, report.options.server_turns)
-    theirs = report.run("`trim_messages` and langchain-community", community, report.options.community_turns)
-    report.ratio("Long chat, LangChain, against langchain-community", theirs.mean, chain.mean, 10)
-    report.ratio("Long chat, LlamaIndex, against langchain-community", theirs.mean, engine.mean, 10)
-    report.ratio("Long chat against llama-server --cache-reuse", shifting, chain.mean, 1)
-    report.ratio("Long chat with pauses against llama-server --cache-reuse", shifting, paused.mean, 2)
-    report.ratio("Worst first token with pauses against a cold read", *paused.first_tokens, 5)
-    report.ratio("Long chat on llama-server against a sliding window there", plain.mean, remote.mean, 6)
+    for subject in report.subjects:
+        turns = report.size(2, 1) * (subject.window // WINDOW_PER_TURN)
+        report.section(f"The long chat on {subject.title}, per turn")
+        tuned, exact = without_pauses(report, subject, turns)
+        with_pauses(report, subject, turns, tuned)
+        if not report.options.quick:
+            through_other_frameworks(report, subject, turns, exact)

@@ -3,15 +3,20 @@
 import stat
 import threading
 import time
+from functools import partial
 
 import pytest
 
 from tests.support import quantized, tiny
-from tests.support.samples import chat, words
-from turnchain import History, Model
-from turnchain.engines.local.pool import Pool
+from tests.support.samples import ADD, chat, words
+from turnchain import History, Message, Model
+from turnchain.engines.local.context import Context
+from turnchain.engines.local.pauses import Pace, turns_ahead
+from turnchain.prompt.request import Prompt
 
 HISTORY = chat(5, 30)
+# The starter's tokens after a question: <|im_end|>, a line break, <|im_start|>, two for the role, and a line break.
+ENDING = 6
 
 
 def settle(model):
@@ -20,7 +25,13 @@ def settle(model):
         time.sleep(0.02)
 
 
-def test_cold_warm_displaced_forked_and_evicted(make, ask):
+@pytest.mark.parametrize(
+    ("make", "flash_attn"),
+    [("starter", True), *((name, None) for name in ("starter", "mamba", "lfm2", "gemma3"))],
+    indirect=["make"],
+)
+def test_cold_warm_displaced_forked_and_evicted(make, ask, flash_attn):
+    make = partial(make, flash_attn=flash_attn)
     request = HISTORY + "Why?"
     cold, cached = ask(make(), request)
     assert cached == 0
@@ -54,7 +65,7 @@ def test_a_restart_resumes_from_disk_and_damage_is_only_a_miss(make, ask, tmp_pa
         model.generate(HISTORY[:-1])
     for damage in (
         None,
-        lambda data: data[:-99] + bytes(99),
+        lambda data: data[:-99] + bytes(255 - byte for byte in data[-99:]),
         lambda data: data[: len(data) // 2],
         lambda data: b"junk",
     ):
@@ -90,26 +101,82 @@ def test_the_last_reply_is_read_again_in_the_pause_unless_turned_off(gguf, prepa
     ) == prepare
 
 
-def test_preparation_gives_way_to_a_request_and_leaves_it_exact(make, ask, monkeypatch):
-    from turnchain.prompt.request import Prompt
-
-    cold, model = ask(make(), "Why?")[0], make(prepare=True, n_ctx=2048)
-    model.generate("Hi")
+def test_so_is_a_short_reply_and_the_call_before_a_tools_result(gguf, script):
+    model = Model(gguf, temperature=0, flash_attn=False)
+    reply = model.generate("Name a color.", max_tokens=2)
     settle(model)
-    scheduler, read, reading, chunks = model.engine()._scheduler, Pool.read_chunk, threading.Event(), []
+    receipt = model.generate("Why?", history=reply.history, max_tokens=1).receipt
+    assert receipt.input_tokens - receipt.cached_tokens == len(model.tokenize("Why?")) + ENDING
 
-    def read_once_interrupted(pool, track):
-        if scheduler._idling:
-            chunks.append(track.read)
+    script(model, '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 9}}\n</tool_call>')
+    reply = model.generate("Add 2 and 9.", tools=[ADD], max_tokens=60)
+    settle(model)
+    result = Message("tool", "11", tool_call_id=reply.tool_calls[0].id)
+    receipt = model.generate(reply.history + result, tools=[ADD], max_tokens=1).receipt
+    assert receipt.cached_tokens > reply.receipt.input_tokens + reply.receipt.output_tokens
+
+
+@pytest.fixture
+def held_pause(monkeypatch):
+    """Starts a pause's work on a prompt, and holds its first evaluation until a request has come."""
+    evaluate, reading, outcomes = Context.evaluate, threading.Event(), []
+
+    def start(model, messages):
+        model.generate("Hi")
+        settle(model)
+        scheduler = model.engine()._scheduler
+
+        def held(*arguments):
+            if not scheduler._idling:
+                return evaluate(*arguments)
             reading.set()
             while not scheduler._waiting:
                 time.sleep(0.001)
-        return read(pool, track)
+            scheduler._is_wanted()  # Takes the lock, so the request's submit has ended.
+            outcomes.append("stopped")
+            rows = evaluate(*arguments)
+            outcomes[-1] = "finished"
+            return rows
 
-    monkeypatch.setattr(Pool, "read_chunk", read_once_interrupted)
-    model.engine().prepare(lambda: [Prompt(messages=History(words(1900)))])
-    reading.wait()
-    assert ask(model, "Why?")[0] == cold and len(chunks) == 1
+        monkeypatch.setattr(Context, "evaluate", held)
+        model.engine().prepare(lambda: [Prompt(messages=History(messages))])
+        reading.wait()
+        model.engine().prepare = lambda *likely: None
+        return outcomes
+
+    return start
+
+
+def test_preparation_gives_way_to_a_request_and_leaves_it_exact(make, ask, held_pause):
+    cold, model = ask(make(), "Why?")[0], make(prepare=True, n_ctx=2048)
+    outcomes = held_pause(model, [("system", words(1900)), "Why?"])
+    assert ask(model, "Why?")[0] == cold and outcomes == ["stopped"]
+
+
+def test_a_chunk_that_the_request_needs_too_is_finished(make, ask, held_pause):
+    request = [("system", words(400)), "Why?"]
+    cold, model = ask(make(), request)[0], make(prepare=True)
+    outcomes = held_pause(model, request)
+    logits, cached = ask(model, request)
+    assert logits == cold and outcomes == ["finished"] and cached > 200
+
+
+def test_slower_reading_and_shorter_pauses_start_on_the_next_window_earlier():
+    assert [turns_ahead(seconds, pause=10) for seconds in (1, 10, 20, 40, 1000)] == [3, 3, 5, 9, 12]
+    assert [turns_ahead(10, pause) for pause in (60, 4, 0)] == [3, 6, 12]
+
+
+def test_with_short_pauses_the_next_window_is_ready_long_before_the_cut(monkeypatch):
+    history, readings = chat(60, 30), {}
+    for pause in (3600, 1e-6):
+        monkeypatch.setattr(Pace, "note_busy", lambda pace, pause=pause: pace._pauses.append(pause))
+        model = Model(tiny.model(), n_ctx=2048, max_tokens=1)
+        windows = [model.trim(history[:length]) for length in range(61, 120, 2)]
+        cut = next(at for at in range(6, len(windows)) if windows[at].dropped != windows[at - 1].dropped)
+        model.generate(windows[cut - 6])
+        settle(model)
+        readings[pause] = model.generate(windows[cut]).receipt.cached_tokens
+    assert readings[3600] < 100 and readings[1e-6] > 500
 
 
 def test_memory_and_disk_stay_within_their_bounds(tmp_path):

@@ -10,6 +10,7 @@ from llama_index.core.schema import TextNode
 
 from tests.support.samples import chat, words
 from turnchain import History, Model, Store
+from turnchain.engines.server.slots import Claim, Slot, choose
 from turnchain.llamaindex import FittedChatEngine, HistoryMemory, LlamaCPP
 
 SYSTEM = History([("system", words(60))])
@@ -86,7 +87,7 @@ def test_long_and_unnamed_conversations_cost_no_further_request(server, calls):
     ("path", "status", "answer"),
     [("/slots", 403, {}), ("/slots", 200, {}), ("/slots", 200, [7]), ("/slots", 200, [{}]), ("/completion", 404, {})],
 )
-def test_a_proxy_that_hides_or_garbles_the_slots_loses_no_reply(server, monkeypatch, path, status, answer):
+def test_a_proxy_that_hides_or_garbles_the_slots_loses_no_reply(server, monkeypatch, caplog, path, status, answer):
     send, stopped = httpx.AsyncClient.send, []
 
     async def through_proxy(client, request, **options):
@@ -99,6 +100,65 @@ def test_a_proxy_that_hides_or_garbles_the_slots_loses_no_reply(server, monkeypa
     model = Model(base_url=server.url, max_tokens=1)
     replies = [model.generate(chat(2)[:-1], conversation=f"{path}{status}{answer}{n}") for n in range(4)]
     assert [reply.receipt.output_tokens for reply in replies] == [1] * 4 and len(stopped) == 1
+    assert caplog.text.count("will choose slots by itself") == 1 and path in caplog.text
+
+
+def test_a_server_without_slots_is_mentioned_once_and_only_to_those_who_wanted_steering(llama_server, gguf, caplog):
+    with llama_server("-m", gguf, "-c", 1024, "-np", 2, "--no-slots") as server:
+        Model(base_url=server.url, max_tokens=1, steer_slots=False).generate("Hi", conversation="ada")
+        (model := Model(base_url=server.url, max_tokens=1)).generate("Hi")
+        assert not caplog.text
+        model.batch(["Hi", "Why?"], conversation="ada")
+    assert caplog.text.count("does not show its slots") == 1
+
+
+def test_steering_can_be_turned_off(server, calls):
+    Model(base_url=server.url, max_tokens=1, steer_slots=False).generate(chat(2)[:-1], conversation="ada")
+    ((path, body, _),) = [call for call in calls if call[2]]
+    assert path == "/v1/completions" and not body.keys() & {"id_slot", "n_discard"}
+
+
+def slot(number, task=-1, owner=0, busy=False):
+    return Slot(number, task, owner, 0 if task < 0 else 50, busy)
+
+
+@pytest.mark.parametrize(
+    ("slots", "others", "keeps_idle", "chosen"),
+    [
+        ([slot(0, 1, 8), slot(1)], [], False, 1),
+        ([slot(0, 1, 8), slot(1, 2, 9)], [], False, None),
+        ([slot(0, 1, 8), slot(1, 2)], [], True, 1),
+        ([slot(0, 5, 8), slot(1, 2, 9)], [], True, 1),
+        ([slot(0, 5, 8), slot(1, 2, 9, busy=True)], [], True, 0),
+        ([slot(0, 5, 8), slot(1, 2, 9)], [Claim(9)], True, 0),
+        ([slot(0), slot(1)], [Claim(9, slot(1))], True, 0),
+        ([slot(0, 1, 7), slot(1)], [], True, None),
+        ([slot(0, 1, 8, busy=True)], [], True, None),
+        ([], [], True, None),
+    ],
+    ids=[
+        "an unused one",
+        "no used one on a server that may empty it",
+        "one with no owner",
+        "the older",
+        "not a busy one",
+        "not one whose owner is on the way",
+        "not one that is claimed",
+        "its own is left to the server",
+        "all busy",
+        "none shown",
+    ],
+)
+def test_the_choice_of_a_slot(slots, others, keeps_idle, chosen):
+    found = choose(slots, Claim(7), others, keeps_idle=keeps_idle)
+    assert (found and found.id) == chosen
+
+
+def test_a_slot_that_was_just_taken_is_named_and_different_conversations_spread_out():
+    taken = slot(1, 9, 7)
+    assert choose([slot(0), taken], Claim(7, slot(1, 2, 8)), [], keeps_idle=True) == taken
+    unused = [slot(number) for number in range(4)]
+    assert {choose(unused, Claim(owner), [], keeps_idle=False) for owner in range(1, 5)} == set(unused)
 
 
 @pytest.mark.parametrize("kind", [SimpleChatEngine, ContextChatEngine, FittedChatEngine])

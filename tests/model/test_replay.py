@@ -81,6 +81,24 @@ def test_an_edited_or_unknown_receipt_is_noticed(model):
             model.replay({**reply.receipt, **change}, reply.history)
 
 
+@pytest.mark.parametrize("made", [{"flash_attn": True}, {"flash_attn": False, "type_k": "q8_0"}, {}])
+@pytest.mark.parametrize("replayed", [{}, {"exact": False}])
+def test_a_replay_takes_its_kernels_from_the_receipt(gguf, made, replayed):
+    with Model(gguf, n_ctx=1024, **made) as maker:
+        reply = maker.generate(chat(4) + "Why?", max_tokens=12, logprobs=0)
+    with Model(gguf, n_ctx=1024, **replayed) as other:
+        other.generate(reply.history + "And then?", max_tokens=4)
+        again = other.replay(reply.receipt, reply.history)
+    assert again.logprobs == reply.logprobs and again.receipt.replayable
+
+
+def test_a_receipt_that_names_no_kernels_is_replayed_with_flash_attention(model, gguf):
+    reply = Model(gguf, n_ctx=1024, flash_attn=True).generate(chat(4) + "Why?", max_tokens=12, logprobs=0)
+    old = reply.receipt.to_dict()
+    old["model"]["runtime"] = old["model"]["runtime"].partition(" flash_attn")[0]
+    assert model.replay(old, reply.history).logprobs == reply.logprobs
+
+
 def test_a_receipt_whose_prompt_has_changed_since_says_so(model):
     old = model.generate("Describe Paris.", schema=City, max_tokens=80).receipt.to_dict()
     # The first release did not show the schema, so its prompt was the bare question's.

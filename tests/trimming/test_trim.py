@@ -129,7 +129,14 @@ def test_a_window_foretells_the_next_cut(model):
     windows = [trim(history[:length], 4000, counter=model) for length in range(201, 600, 2)]
     moves = [(before, after) for before, after in itertools.pairwise(windows) if before.dropped != after.dropped]
     assert len(moves) > 5
-    assert all(before.upcoming() == after.dropped for before, after in moves)
+    assert all(before.upcoming(3) == after.dropped for before, after in moves)
+
+
+def test_it_foretells_as_many_turns_ahead_as_it_is_asked_to(model):
+    history = chat(300, 40)
+    windows = [trim(history[:length], 4000, counter=model) for length in range(201, 400, 2)]
+    cut = next(at for at in range(8, len(windows)) if windows[at].dropped != windows[at - 1].dropped)
+    assert windows[cut - 8].upcoming(3) is None and windows[cut - 8].upcoming(12) == windows[cut].dropped
 
 
 def test_cost_follows_the_window_not_the_history():

@@ -33,6 +33,7 @@ class Task:
     id_seed: str
     """Differs from turn to turn, so that the ids of tool calls do too."""
     alone: bool = False
+    """Whether it must get the numbers of a lone request, whatever else is running."""
     streamed: bool = True
     """If not, nobody sees a part of the reply before its end, so an engine may start it again."""
 
@@ -71,8 +72,14 @@ class Engine(Protocol):
     def submit(self, task: Task, listener: Listener) -> Callable[[], None]:
         """Start `task` and return a function that cancels it."""
 
-    def prepare(self, likely: Callable[[], Iterable[Prompt]]) -> None:
-        """Offer prompts whose openings are worth reading during a pause."""
+    def prepare(self, likely: Callable[[], Iterable[Prompt]], conversation: str = "") -> None:
+        """Offer prompts whose openings are worth reading during a pause. `conversation` is their task's."""
+
+    def turns_ahead(self) -> int:
+        """How many turns before a cut the pauses should start on the window behind it."""
+
+    def for_replay(self, runtime: str) -> "Engine":
+        """This engine, or one beside it that has the kernels which a receipt's `runtime` names."""
 
     def close(self, *, wait: bool) -> None: ...
 

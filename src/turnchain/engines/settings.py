@@ -4,13 +4,15 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from turnchain.errors import SettingError
 
 GIB = 2**30
 _INT32 = 2**31 - 1
+CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+FLOAT_TYPES = frozenset({"f32", "f16", "bf16"})
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,14 @@ def _check_numbers(settings: Any) -> None:
             item.metadata["range"].check(item.name, value)
 
 
+def _check_switches(settings: Any, *names: str) -> None:
+    """Makes 0 and 1 into False and True, and refuses such values as "off", which would count as on."""
+    for name in names:
+        if (value := getattr(settings, name)) not in (None, False, True):
+            raise SettingError(f"{name} must be True or False, not {value!r}.")
+        object.__setattr__(settings, name, None if value is None else bool(value))
+
+
 @dataclass(frozen=True, kw_only=True)
 class LocalSettings:
     model_path: str | os.PathLike[str]
@@ -50,6 +60,8 @@ class LocalSettings:
     tensor_split: Sequence[float] | None = None
     split_mode: Literal["none", "layer", "row"] = "layer"
     flash_attn: bool | None = None
+    type_k: CacheType | None = None
+    type_v: CacheType | None = None
     use_mmap: bool = True
     use_mlock: bool = False
     rope_freq_base: float = _number(0, 0, math.inf)
@@ -60,11 +72,18 @@ class LocalSettings:
     cache_dir_bytes: int = _number(8 * GIB, 0, math.inf, whole=True)
     prepare: bool = True
     speculate: bool = True
+    exact: bool = True
 
     def __post_init__(self) -> None:
         _check_numbers(self)
+        _check_switches(self, "exact", "flash_attn")
         if self.split_mode not in ("none", "layer", "row"):
             raise SettingError(f'split_mode must be "none", "layer" or "row", not {self.split_mode!r}.')
+        for name, value in (("type_k", self.type_k), ("type_v", self.type_v)):
+            if value not in (None, *get_args(CacheType)):
+                raise SettingError(f"{name} must be one of {', '.join(get_args(CacheType))}, not {value!r}.")
+        if self.flash_attn is False and self.type_v not in (None, *FLOAT_TYPES):
+            raise SettingError(f"type_v={self.type_v!r} needs flash attention. Remove flash_attn=False.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,9 +95,11 @@ class ServerSettings:
     timeout: float = _number(300, 0.001)
     max_retries: int = _number(2, 0, 100, whole=True)
     parallel: int = _number(16, 1, whole=True)
+    steer_slots: bool = True
 
     def __post_init__(self) -> None:
         _check_numbers(self)
+        _check_switches(self, "steer_slots")
         if not _is_address(str(self.base_url)):
             raise SettingError("base_url must look like http://host:port, with any secret given as api_key instead.")
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable() and " " not in self.api_key):

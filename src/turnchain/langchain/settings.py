@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
+from turnchain.engines.settings import CacheType
 from turnchain.errors import SettingError
 from turnchain.model.model import Model
 from turnchain.model.options import logprobs_option, merged
@@ -30,6 +31,8 @@ class ChatSettings(BaseModel):
     api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
     timeout: float | None = None
     max_retries: int | None = None
+    steer_slots: bool | None = None
+    """False leaves the choice of a slot to llama-server."""
 
     n_ctx: int | None = None
     overflow: Literal["error", "trim"] | None = None
@@ -47,6 +50,10 @@ class ChatSettings(BaseModel):
     parallel: int | None = None
     cache_dir: str | Path | None = None
     prepare: bool | None = None
+    exact: bool | None = None
+    """False is faster, and its replies may not replay."""
+    type_k: CacheType | None = None
+    type_v: CacheType | None = None
     n_batch: int | None = None
     """Has no effect: prompts are read in fixed chunks, which is what makes replies repeatable."""
 

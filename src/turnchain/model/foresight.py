@@ -16,6 +16,8 @@ from turnchain.trimming.summary import WrittenSummary
 from turnchain.trimming.writers import Writer
 
 _STAND_IN = "A few words stand in for whatever comes next."
+# A server reads nothing ahead, but a summary is still worth writing before its cut.
+_FEWEST_TURNS_AHEAD = 3
 
 
 def likely_next(
@@ -35,7 +37,7 @@ def likely_next(
     # A window that starts with a summary cannot be read before the summary is written.
     if window.rule and window.rule.summary and not next_summary:
         return
-    if window.upcoming and (dropped := window.upcoming()) is not None:
+    if window.upcoming and (dropped := window.upcoming(engine.turns_ahead())) is not None:
         yield request.prompt(engine, replace(edits, dropped=dropped, summary=next_summary).apply(whole))
 
 
@@ -46,10 +48,12 @@ def summarise_ahead(fitted: Fitted, engine: Engine, answered: History, pause: Pa
     def work() -> None:
         # The next turn will meet, and report, whatever goes wrong here.
         with suppress(TurnchainError):
-            if window.rule and window.rule.summary and window.upcoming and (dropped := window.upcoming()):
+            if not (window.rule and window.rule.summary and window.upcoming):
+                return
+            if dropped := window.upcoming(max(engine.turns_ahead(), _FEWEST_TURNS_AHEAD)):
                 tokens = window.rule.summary.tokens
                 summary, is_current = summarising.covering(answered, dropped, window.summary, tokens, writer)
                 if is_current:
-                    engine.prepare(lambda: likely_next(fitted, engine, answered, summary))
+                    engine.prepare(lambda: likely_next(fitted, engine, answered, summary), fitted.task.conversation)
 
     pause.use(work)

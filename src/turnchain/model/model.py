@@ -208,7 +208,7 @@ class Model:
         return Run(request, self.engine, streamed=streamed, afterwards=self._look_ahead)
 
     def _look_ahead(self, fitted: Fitted, engine: Engine, reply: Reply) -> None:
-        engine.prepare(lambda: foresight.likely_next(fitted, engine, reply.history))
+        engine.prepare(lambda: foresight.likely_next(fitted, engine, reply.history), fitted.task.conversation)
         wanted = fitted.window.rule and fitted.window.rule.summary
         if wanted and getattr(wanted.writer, "core", wanted.writer) is self and self._given.get("prepare", True):
             earlier, self._pause = self._pause, (pause := Pause())
@@ -270,7 +270,8 @@ class Model:
         receipt = Receipt.of(receipt)
         request = replay.request_from(receipt, History.raw(history), inputs, self.defaults)
         replay.check_model(receipt, self.engine().identity())
-        reply = Run(request, self.engine, streamed=False).wait()
+        runtime = str(receipt.model.get("runtime"))
+        reply = Run(request, lambda: self.engine().for_replay(runtime), streamed=False).wait()
         replay.check_result(receipt, reply.receipt)
         return reply
 

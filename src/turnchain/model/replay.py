@@ -107,7 +107,10 @@ def check_result(receipt: Receipt, again: Receipt) -> None:
     if again.reply_sha256 == receipt.reply_sha256:
         return
     if not receipt.replayable:
-        reason = "The receipt says that it is not replayable: it came from a server, or a batch whose kernels differ."
+        reason = (
+            "The receipt says that it is not replayable: it came from a server, from exact=False, or from a batch "
+            "whose kernels differ."
+        )
     elif again.model["runtime"] != receipt.model.get("runtime"):
         reason = f"It was made with another build, processor or numeric setting ({receipt.model.get('runtime')})."
     elif shaped := sorted(receipt.inputs.keys() & {"tools", "schema", "grammar"}):

@@ -160,11 +160,11 @@ class Cutter:
         tokens = self.tokens_of(Indices([(0, end)])) - self.tokens_of(opening)
         return tokens / (self._bytes_before(end) - start) if 0 < tokens < math.inf else _TOKENS_PER_BYTE
 
-    def upcoming(self, budget: int, step: float, current: Indices) -> Indices | None:
-        """What the next cut will drop, if it comes within three turns like the latest ones."""
+    def upcoming(self, budget: int, step: float, current: Indices, turns: int) -> Indices | None:
+        """What the next cut will drop, if it comes within so many turns like the latest ones."""
         tokens, kept = self.tokens_without(current), self._history.without(current)
         turn = tokens / max(sum(message.role == "user" or bool(message.tool_calls) for message in kept), 1)
-        for growth in (turn, 2 * turn, 3 * turn):
+        for growth in (turn * ahead for ahead in range(1, turns + 1)):
             over = self.too_large(budget - growth)
             position = None if over is None else self.stable(budget, step, over, growth)
             if position is not None and len(dropped := self.dropped(position)) > len(current):

@@ -72,8 +72,8 @@ class _Shrinking:
         return dropped
 
     def _finished(self, edits: Edits, tokens: float, cutter: Cutter, dropped: Indices) -> Window:
-        def upcoming() -> Indices | None:
-            coming = cutter.upcoming(self._budget, self._step, dropped)
+        def upcoming(turns: int) -> Indices | None:
+            coming = cutter.upcoming(self._budget, self._step, dropped, turns)
             return coming and self._without(coming).dropped
 
         predicts = upcoming if self._step else None

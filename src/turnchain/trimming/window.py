@@ -46,8 +46,8 @@ class Window(Drawable):
     adjustments: tuple[str, ...] = field(default=(), repr=False)
     """What else happened on the way here, for the receipt."""
     count: Count | None = field(default=None, compare=False, repr=False)
-    upcoming: Callable[[], Indices | None] | None = field(default=None, compare=False, repr=False)
-    """Predicts `dropped` after the next cut, if one is near, so that a model can prepare for it."""
+    upcoming: Callable[[int], Indices | None] | None = field(default=None, compare=False, repr=False)
+    """Predicts `dropped` after the next cut, if it is within so many turns, so that a model can prepare for it."""
     rule: Rule | None = field(default=None, compare=False, repr=False)
     """How it was trimmed, so that a later trim recalls and summarises in the same way."""
 
@@ -118,7 +118,7 @@ class Window(Drawable):
             source=History.raw(opening).joined(self.source),
             edits=self.edits.shifted(by),
             tokens=None,
-            upcoming=upcoming and (lambda: (dropped := upcoming()) and dropped.shifted(by)),
+            upcoming=upcoming and (lambda turns: (dropped := upcoming(turns)) and dropped.shifted(by)),
         )
 
     def bars(self) -> Bars:

@@ -3,6 +3,7 @@
 import logging
 import os
 import struct
+from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 import xxhash
 
 from turnchain.engines.local.chunks import KEY_BYTES, common_length
-from turnchain.engines.local.context import Bytes
+from turnchain.engines.local.states import Bytes
 from turnchain.errors import SettingError
 from turnchain.messages.files import write_atomically
 
@@ -27,8 +28,11 @@ class Saved:
     keys: Sequence[bytes]
     cells: int
     state: Bytes
-    exact: bool = True
-    """Whether it holds the numbers that a cold, lone evaluation gives."""
+    trusted: bool = True
+    """False if its engine is exact, and it may not hold the numbers that a cold, lone evaluation gives."""
+    conversation: str = ""
+    tokens: "array[int] | None" = None
+    """With `conversation`, what it takes to shift the state at a cut."""
 
 
 class Cache:
@@ -42,9 +46,9 @@ class Cache:
         shared = common_length(keys, wanted)
         return shared if self._rewinds or shared == len(keys) else 0
 
-    def find(self, wanted: Sequence[bytes], *, longer_than: int, exact: bool) -> tuple[Saved, int] | None:
+    def find(self, wanted: Sequence[bytes], *, longer_than: int, trusted: bool) -> tuple[Saved, int] | None:
         """The entry that covers most of `wanted`, and how many chunks that is."""
-        entries = (entry for entry in self._entries if entry.exact or not exact)
+        entries = (entry for entry in self._entries if entry.trusted or not trusted)
         best = max(entries, key=lambda entry: (self._usable(entry.keys, wanted), -entry.cells), default=None)
         length = self._usable(best.keys, wanted) if best else 0
         if self.disk and max(length, longer_than) < len(wanted):
@@ -58,18 +62,22 @@ class Cache:
         self._entries.append(best)
         return best, length
 
+    def of_conversation(self, name: str) -> list[Saved]:
+        """Newest first."""
+        return [entry for entry in reversed(self._entries) if entry.conversation == name]
+
     def longest_shared(self, wanted: Sequence[bytes]) -> int:
         return max((common_length(entry.keys, wanted) for entry in self._entries), default=0)
 
     def holds(self, keys: Sequence[bytes]) -> bool:
-        return any(entry.exact and self._usable(entry.keys, keys) == len(keys) for entry in self._entries)
+        return any(entry.trusted and self._usable(entry.keys, keys) == len(keys) for entry in self._entries)
 
     def add(self, saved: Saved) -> None:
         if len(saved.state) > self.capacity:
             self._write([saved])
             return
         replaced = [
-            entry for entry in self._entries if self._replaces(saved, entry.keys) and saved.exact >= entry.exact
+            entry for entry in self._entries if self._replaces(saved, entry.keys) and saved.trusted >= entry.trusted
         ]
         self._entries = [*(entry for entry in self._entries if entry not in replaced), saved]
         while sum(len(entry.state) for entry in self._entries) > self.capacity or len(self._entries) > _MOST_ENTRIES:
@@ -77,7 +85,7 @@ class Cache:
 
     def flush(self, most: int | None = None) -> bool:
         """Write entries that are not yet on disk, newest first. True if there were any."""
-        waiting = [entry for entry in reversed(self._entries) if self.disk and entry.exact and self.disk.lacks(entry)]
+        waiting = [entry for entry in reversed(self._entries) if self.disk and entry.trusted and self.disk.lacks(entry)]
         self._write(waiting[:most])
         return bool(waiting)
 
@@ -86,7 +94,7 @@ class Cache:
 
     def _write(self, entries: Iterable[Saved]) -> None:
         for saved in entries:
-            if self.disk and saved.exact and self.disk.lacks(saved):
+            if self.disk and saved.trusted and self.disk.lacks(saved):
                 self.disk.write(
                     saved, [path for path, keys in self.disk.index().items() if self._replaces(saved, keys)]
                 )

@@ -2,26 +2,31 @@
 
 import ctypes
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
+from turnchain.engines.local import states
 from turnchain.engines.local.chunks import LONGEST
+from turnchain.engines.local.cores import usable_cores
 from turnchain.engines.local.guesses import WIDTHS
-from turnchain.engines.local.native import last_error, llama
+from turnchain.engines.local.native import last_error, llama, reference_switch
+from turnchain.engines.local.states import Bytes
 from turnchain.engines.local.weights import Weights
-from turnchain.engines.settings import LocalSettings
+from turnchain.engines.settings import FLOAT_TYPES, LocalSettings
 from turnchain.errors import EngineError
 
-Bytes = NDArray[np.uint8]
 Logits = Literal["none", "last", "all"]
 Run = tuple[int, int, Sequence[int]]
 """A sequence, a first position, and tokens."""
 # Some projectors attend across a whole image, which must then fit one batch.
 _IMAGE_BATCH = 2048
+# From ggml.h. The bindings do not name them all.
+_GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30}
 
 
 class Interrupted(Exception):
@@ -45,9 +50,11 @@ class Interrupt:
 
 
 def thread_count(settings: LocalSettings) -> int:
-    """Physical cores, as far as this process may use them: more threads than that slow llama.cpp down."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return settings.n_threads or min(psutil.cpu_count(logical=False) or 4, allowed or 4)
+    return settings.n_threads or usable_cores()
+
+
+def batch_size(settings: LocalSettings) -> int:
+    return _IMAGE_BATCH if settings.mmproj_path else LONGEST
 
 
 class Context:
@@ -59,28 +66,37 @@ class Context:
         sequences: int,
         stop: Interrupt,
         watcher: Any = None,
+        *,
+        lanes: bool = False,
     ) -> None:
+        """With `lanes`, the cells are divided equally among the sequences."""
         adapter = settings.lora_path and weights.adapter(settings.lora_path)
         params = llama.llama_context_default_params()
         params.n_ctx, params.n_seq_max = cells, sequences
         params.n_outputs_max = self.most_outputs = max(sequences, *WIDTHS)
-        params.n_batch = params.n_ubatch = _IMAGE_BATCH if settings.mmproj_path else LONGEST
+        params.n_batch = params.n_ubatch = batch_size(settings)
         params.n_threads = params.n_threads_batch = thread_count(settings)
         params.flash_attn_type = -1 if settings.flash_attn is None else int(settings.flash_attn)
         params.rope_freq_base, params.rope_freq_scale = settings.rope_freq_base, settings.rope_freq_scale
-        params.kv_unified = params.swa_full = params.no_perf = True
+        params.type_k, params.type_v = (_GGML_TYPES[name or "f16"] for name in (settings.type_k, settings.type_v))
+        params.kv_unified, params.swa_full, params.no_perf = not lanes, True, True
         params.abort_callback, params.abort_callback_data = stop.callback, ctypes.addressof(stop.flag)
         if watcher:
             params.cb_eval = watcher
         self.handle = llama.llama_init_from_model(weights.handle, params)
         if not self.handle:
-            raise EngineError(f"No room for a cache of {cells:,} tokens ({last_error()}). Lower n_ctx or parallel.")
+            is_typed = {settings.type_k or "f16", settings.type_v or "f16"} - FLOAT_TYPES
+            advice = "Lower n_ctx or parallel" + (", or try another type_k and type_v" if is_typed else "")
+            raise EngineError(f"No room for a cache of {cells:,} tokens ({last_error()}). {advice}.")
         if adapter:
             llama.llama_set_adapters_lora(self.handle, (type(adapter) * 1)(adapter), 1, (ctypes.c_float * 1)(1))
-        self.weights, self.sequences = weights, sequences
+        self.weights, self.sequences, self._lanes = weights, sequences, lanes
+        # llama.cpp keeps only their addresses.
+        self._callbacks = stop, watcher
         self.cells: int = llama.llama_n_ctx(self.handle)
         self.batch_size: int = llama.llama_n_batch(self.handle)
         self._memory = llama.llama_get_memory(self.handle)
+        self.can_shift: bool = llama.llama_memory_can_shift(self._memory)
         self._batch = llama.llama_batch_ext_init(self.handle)
         self._logits = ctypes.c_float * weights.vocabulary_size
 
@@ -104,15 +120,39 @@ class Context:
             raise EngineError(f"llama.cpp could not evaluate the tokens (code {code}: {last_error()}).")
         return rows
 
+    @contextmanager
+    def row_by_row(self, wanted: bool = True) -> Iterator[None]:
+        """Evaluate several tokens with the kernels for one, whose rounding the faster ones for a batch do not share."""
+        if not wanted:
+            yield
+            return
+        self._use_reference(True)
+        try:
+            yield
+        finally:
+            self._use_reference(False)
+
+    @cached_property
+    def _use_reference(self) -> Callable[[bool], None]:
+        return reference_switch(self.handle)
+
     def logits(self, row: int) -> NDArray[np.float32]:
         """A writable view, valid until the next evaluation."""
         address = ctypes.addressof(llama.llama_get_logits_ith(self.handle, row).contents)
         return np.frombuffer(memoryview(self._logits.from_address(address)), np.float32)
 
-    def cut(self, sequence: int, position: int) -> None:
-        """Forget everything from `position` on."""
-        if not llama.llama_memory_seq_rm(self._memory, sequence, position, -1):
+    def cut(self, sequence: int, position: int, stop: int = -1) -> None:
+        """Forget everything from `position` on, or up to `stop`."""
+        if not llama.llama_memory_seq_rm(self._memory, sequence, position, stop):
             raise EngineError("llama.cpp could not rewind a sequence.")
+
+    def shift(self, sequence: int, position: int, to: int) -> None:
+        """Move everything from `position` on, so that it begins at `to`."""
+        llama.llama_memory_seq_add(self._memory, sequence, position, -1, to - position)
+        # llama.cpp turns the keys at its next evaluation, and a state that is saved before then would be wrong.
+        end = llama.llama_memory_seq_pos_max(self._memory, sequence) + 1
+        self.evaluate([(sequence, end, [0])], "none")
+        self.cut(sequence, end)
 
     def share(self, source: int, target: int, position: int = -1) -> None:
         """Let `target` use the cells of `source` before `position`, without copying them."""
@@ -129,13 +169,21 @@ class Context:
         return int(llama.llama_state_seq_get_size(self.handle, sequence))
 
     def save(self, sequence: int) -> Bytes:
-        state = np.empty(self.state_size(sequence), np.uint8)
-        if llama.llama_state_seq_get_data(self.handle, _pointer(state), len(state), sequence) != len(state):
+        size = self.state_size(sequence)
+        state = states.buffer_for(size) if self._lanes else np.empty(size, np.uint8)
+        if llama.llama_state_seq_get_data(self.handle, _pointer(state), size, sequence) != size:
             raise EngineError(f"llama.cpp could not save a sequence ({last_error()}).")
-        return state
+        return states.from_lane(state, sequence) if self._lanes else state
 
     def restore(self, sequence: int, state: Bytes) -> bool:
+        if self._lanes:
+            states.set_lanes(state, self.sequences)
         return bool(llama.llama_state_seq_set_data(self.handle, _pointer(state), len(state), sequence))
+
+    def put_back(self, sequence: int, state: Bytes) -> None:
+        """Restore a state that cannot be done without."""
+        if not self.restore(sequence, state):
+            raise EngineError(f"llama.cpp could not restore a running sequence ({last_error()}).")
 
     def close(self) -> None:
         llama.llama_batch_ext_free(self._batch)

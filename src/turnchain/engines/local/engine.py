@@ -3,12 +3,15 @@
 import hashlib
 import threading
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from turnchain.engines.local import chunks
+from turnchain.engines.local import chunks, kernels
 from turnchain.engines.local.cache import Cache, Disk
 from turnchain.engines.local.chunks import Chunk, Picture
 from turnchain.engines.local.constraint import Grammars
@@ -16,9 +19,10 @@ from turnchain.engines.local.context import Interrupt, thread_count
 from turnchain.engines.local.guesses import Guesser
 from turnchain.engines.local.job import Job
 from turnchain.engines.local.native import edition, has_tensor, llama, shared
-from turnchain.engines.local.pool import Pool, Track
+from turnchain.engines.local.pool import Pool
 from turnchain.engines.local.sampler import Sampler
 from turnchain.engines.local.scheduler import Scheduler
+from turnchain.engines.local.sequence import KVSequence
 from turnchain.engines.local.vocabulary import Vocabulary
 from turnchain.engines.local.weights import Fingerprint, Weights
 from turnchain.engines.model_files import locate
@@ -67,6 +71,7 @@ class LocalEngine:
         self._piece = lru_cache(None)(lambda token: b"" if token in grammars.silent else vocabulary.piece(token))
         self._lock, self._closed = threading.Lock(), False
         self._scheduler: Scheduler | None = None
+        self._for_replays: dict[str, LocalEngine] = {}
 
     def facts(self) -> Facts:
         return self._facts
@@ -76,7 +81,7 @@ class LocalEngine:
 
     @cached_property
     def _identity(self) -> dict[str, str | None]:
-        settings = self._settings
+        settings = self._decided
         paths: list[Path] = [self._path, *(locate(path) for path in (settings.mmproj_path, settings.lora_path) if path)]
         self._fingerprints = [shared(Fingerprint, path) for path in paths]
         self._check_file()
@@ -91,8 +96,23 @@ class LocalEngine:
             "name": self._path.name,
             "fingerprint": "+".join(fingerprint.text for fingerprint in self._fingerprints),
             "template_sha256": digest(self.templates.default.source),
-            "runtime": f"llama-cpp-python {llama.__version__} {digest(runtime)[:12]}",
+            "runtime": f"llama-cpp-python {llama.__version__} {digest(runtime)[:12]}{kernels.record(settings)}",
         }
+
+    @cached_property
+    def _decided(self) -> LocalSettings:
+        return kernels.with_kernels(self._settings, self._weights, self._window)
+
+    def for_replay(self, runtime: str) -> "LocalEngine":
+        settings = kernels.as_recorded(self._decided, runtime, self._weights)
+        if settings == self._decided:
+            return self
+        with self._lock:
+            if self._closed:
+                raise ModelClosedError("The model is closed. Make a new one.")
+            if (name := kernels.record(settings)) not in self._for_replays:
+                self._for_replays[name] = LocalEngine(replace(settings, cache_dir=None, prepare=False))
+            return self._for_replays[name]
 
     def tokenize(self, text: str) -> list[int]:
         check_length(len(text))
@@ -123,7 +143,15 @@ class LocalEngine:
         return rendered, parts
 
     def _split(self, parts: list["array[int] | Picture"]) -> list[Chunk]:
-        return chunks.split(parts, self._control, lambda token: self._piece(token).endswith(b"\n"))
+        short = self._decided.flash_attn is False or not self._settings.exact
+        return chunks.split(parts, self._control, lambda token: self._piece(token).endswith(b"\n"), short=short)
+
+    def _sequence(self, split: list[Chunk], settled: list[Chunk], **details: Any) -> KVSequence:
+        """`settled` is the start of `split` that the conversation's next prompt is likely to share."""
+        if not self._settings.exact:
+            split = chunks.by_token(split)
+        settled_cells = settled[-1].cells if settled else 0
+        return KVSequence(split, settled=bisect_right(split, settled_cells, key=attrgetter("cells")), **details)
 
     def submit(self, task: Task, listener: Listener) -> Callable[[], None]:
         prompt, sampling = task.prompt, task.sampling
@@ -135,8 +163,11 @@ class LocalEngine:
             b"".join(p.sha256.encode() if isinstance(p, Picture) else p for p in parts)
         ).hexdigest()
         template = self.templates.choose(prompt)
+        split, reserve = self._split(parts), min(max_tokens, _EXPECTED_REPLY)
         job = Job(
-            track=Track(self._split(parts), min(max_tokens, _EXPECTED_REPLY)),
+            sequence=self._sequence(
+                split, split[:-1], reserve=reserve, conversation=task.conversation, must_be_exact=task.alone
+            ),
             sampler=Sampler(sampling, self.vocabulary, ending),
             constraint=self._grammars.constraint(template.grammar(prompt, rendered)),
             guesser=Guesser(p for p in parts if isinstance(p, array)) if self._settings.speculate else None,
@@ -147,20 +178,24 @@ class LocalEngine:
             logprobs=sampling["logprobs"],
             prompt_sha256=prompt_sha256,
             listener=listener,
-            alone=task.alone,
         )
         self._started().submit(job)
         return lambda: setattr(job, "cancelled", True)
 
-    def prepare(self, likely: Callable[[], Iterable[Prompt]]) -> None:
-        def prompts() -> Iterable[list[Chunk]]:
+    def prepare(self, likely: Callable[[], Iterable[Prompt]], conversation: str = "") -> None:
+        def openings() -> Iterable[KVSequence]:
             for prompt in likely():
-                split = self._split(self.encode(prompt)[1])
-                if len(split) > 1 and split[-1].cells <= self._window:
-                    yield split
+                # The last chunk holds a stand-in for the next question.
+                opening = self._split(self.encode(prompt)[1])[:-1]
+                if opening and opening[-1].cells < self._window:
+                    yield self._sequence(opening, opening, conversation=conversation)
 
         if self._settings.prepare and self._scheduler:
-            self._scheduler.prepare(prompts)
+            self._scheduler.prepare(openings)
+
+    def turns_ahead(self) -> int:
+        scheduler = self._scheduler
+        return scheduler.pace.turns_ahead(self._window) if scheduler else 0
 
     @cached_property
     def _projector(self) -> "Projector":
@@ -169,13 +204,14 @@ class LocalEngine:
         from turnchain.engines.local.vision import Projector
 
         options = (
-            self._load_weights(),
+            self._weights,
             thread_count(self._settings),
             self._settings.n_gpu_layers != 0,
         )
         return shared(Projector, locate(self._settings.mmproj_path), *options)
 
-    def _load_weights(self) -> Weights:
+    @cached_property
+    def _weights(self) -> Weights:
         # llama.cpp picks LongRoPE's factors by the size of the KV cache, which grows with the number of callers. The
         # window must decide, so for a short one the original length is put out of the cache's reach.
         is_short = self._window <= (self.vocabulary.original_length or 0)
@@ -195,7 +231,7 @@ class LocalEngine:
             if self._closed:
                 raise ModelClosedError("The model is closed. Make a new one.")
             if self._scheduler is None:
-                settings, stop, weights = self._settings, Interrupt(), self._load_weights()
+                settings, stop, weights = self._decided, Interrupt(), self._weights
                 name = digest([self._identity["fingerprint"], self._identity["runtime"]])[:32]
                 disk = Disk(settings.cache_dir, name, settings.cache_dir_bytes) if settings.cache_dir else None
                 cache = Cache(settings.cache_bytes, disk, rewinds=weights.rewinds)
@@ -209,4 +245,7 @@ class LocalEngine:
             scheduler, self._scheduler, self._closed = self._scheduler, None, True
         if scheduler:
             scheduler.close(wait=wait)
-        vars(self).pop("_projector", None)
+        while self._for_replays:
+            self._for_replays.popitem()[1].close(wait=wait)
+        for loaded in ("_projector", "_weights"):
+            vars(self).pop(loaded, None)

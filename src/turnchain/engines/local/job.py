@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from turnchain.engines.local.constraint import Constraint
 from turnchain.engines.local.context import Context
 from turnchain.engines.local.guesses import Guesser
-from turnchain.engines.local.pool import Track
 from turnchain.engines.local.sampler import Sampler, logprob_of
+from turnchain.engines.local.sequence import KVSequence
+from turnchain.engines.local.steps import Company, Phase
 from turnchain.engines.protocol import Listener, Outcome
 from turnchain.messages.receipt import State
 from turnchain.prompt.reader import ReplyReader
@@ -21,7 +22,7 @@ _HAND_OVER_SECONDS = 0.03
 
 @dataclass(eq=False, kw_only=True)
 class Job:
-    track: Track
+    sequence: KVSequence
     sampler: Sampler
     constraint: Constraint
     guesser: Guesser | None
@@ -32,7 +33,8 @@ class Job:
     logprobs: int | None
     prompt_sha256: str
     listener: Listener
-    alone: bool
+    phase: Phase = Phase.WAITING
+    company: Company = Company.STEPS
     cached: int = 0
     written: int = 0
     pending: list[int] = field(default_factory=list)
@@ -44,8 +46,16 @@ class Job:
         default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
     )
 
+    @property
+    def backlog(self) -> int:
+        return len(self.pending) if self.phase is Phase.WRITING else self.sequence.unread
+
+    def start(self) -> None:
+        self.phase, self.cached = Phase.READING, self.sequence.cells
+
     def advance(self, context: Context, row: int) -> None:
         """Choose the next token from the logits at `row`. A failure here ends this job and no other."""
+        self.phase = Phase.WRITING
         try:
             self._advance(context, row)
         except Exception as error:
@@ -83,29 +93,25 @@ class Job:
         for delta in held:
             self.listener(delta)
 
-    def guessed_steps(self) -> list[list[int]]:
-        """The pending token with ever more guesses after it."""
-        return self.guesser.steps(self.max_tokens - self.written) if self.guesser and len(self.pending) == 1 else []
-
     def finish(self, state: State) -> None:
-        track = self.track
+        sequence = self.sequence
         if delta := self.reader.finish(complete=state == "complete"):
             self._held.append(delta)
         self._hand_over()
-        track.running = False
+        self.phase = Phase.DONE
         self.listener(
             Outcome(
                 state=state,
                 prompt_sha256=self.prompt_sha256,
-                input_tokens=track.chunks[-1].cells,
+                input_tokens=sequence.chunks[-1].cells,
                 cached_tokens=self.cached,
                 output_tokens=self.written,
                 written=self.reader.written,
-                replayable=track.exact_prompt and track.exact_reply and self.written > 0,
+                replayable=sequence.exact_prompt and sequence.exact_reply and self.written > 0,
             )
         )
 
     def fail(self, error: BaseException) -> None:
-        self.track.running = False
+        self.phase = Phase.DONE
         self._hand_over()
         self.listener(error)

@@ -20,9 +20,10 @@ llama: Any = llama_cpp
 """The bindings. Their annotations describe ctypes objects where plain Python values pass."""
 ggml: Any = load_shared_library("ggml-base", llama.llama_cpp._base_path)
 """Reads tensors, which the bindings do not."""
-for _name, _result in (("op_desc", ctypes.c_char_p), ("get_data", ctypes.c_void_p), ("nbytes", ctypes.c_size_t)):
+_TEXT, _ADDRESS = ctypes.c_char_p, ctypes.c_void_p
+for _name, _result in (("op_desc", _TEXT), ("get_name", _TEXT), ("get_data", _ADDRESS), ("nbytes", ctypes.c_size_t)):
     _function = getattr(ggml, f"ggml_{_name}")
-    _function.argtypes, _function.restype = [ctypes.c_void_p], _result
+    _function.argtypes, _function.restype = [_ADDRESS], _result
 
 _log = logging.getLogger("turnchain.llama_cpp")
 _errors: deque[str] = deque(maxlen=3)
@@ -73,6 +74,27 @@ def free_with(owner: object, free: Callable[[Any], None], handle: Any) -> None:
 
 class _ReadingOptions(ctypes.Structure):
     _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
+
+
+def reference_switch(context: Any) -> Callable[[bool], None]:
+    """Turns a context's reference kernels on and off. They compute each token of a batch as they would a single one.
+
+    The switch is public in ggml, but llama.cpp's C interface has no way to a context's backends, so this calls its C++
+    getter. In a build that hides that, the switch does nothing, and the probe finds out which steps are exact anyway.
+    """
+    try:
+        scheduler_of = llama.llama_cpp._lib._ZNK13llama_context9get_schedEv
+        cpu: Any = load_shared_library("ggml-cpu", llama.llama_cpp._base_path)
+        is_cpu, use_reference = cpu.ggml_backend_is_cpu, cpu.ggml_backend_cpu_set_use_ref
+    except (AttributeError, OSError, RuntimeError):
+        return lambda on: None
+    scheduler_of.restype = ggml.ggml_backend_sched_get_backend.restype = _ADDRESS
+    is_cpu.restype = ctypes.c_bool
+    scheduler = _ADDRESS(scheduler_of(_ADDRESS(context)))
+    # ggml requires the last backend to be the CPU.
+    last = ggml.ggml_backend_sched_get_n_backends(scheduler) - 1
+    backend = _ADDRESS(ggml.ggml_backend_sched_get_backend(scheduler, last))
+    return (lambda on: use_reference(backend, ctypes.c_bool(on))) if is_cpu(backend) else lambda on: None
 
 
 def has_tensor(path: Path, name: str) -> bool:

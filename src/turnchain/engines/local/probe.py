@@ -21,9 +21,13 @@ from turnchain.engines.settings import LocalSettings
 from turnchain.errors import EngineError
 
 _WATCHED = (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT")
-_CELLS = 512
+# Plain attention's own products also cover cells that are masked, so its result is watched in their place.
+_INSIDE_ATTENTION, _AFTER_ATTENTION = (b"kq", b"kqv"), b"kqv_out"
+_CELLS, _LANE = 512, 256
 # Where llama.cpp changes its attention kernel: at this many tokens in a step, and past this many cells.
 _TILE, _DEEP = 64, 256
+# Where its matrix kernels have all changed to those for a batch.
+_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -34,23 +38,53 @@ class Exactness:
     """Nor on how many sequences share a decoding step."""
 
 
+def works_in_lanes(weights: Weights, settings: LocalSettings) -> bool:
+    """Whether the model can have a cache of these types, with states that `states` can move from lane to lane."""
+    if not weights.rewinds:
+        return False
+    stop = Interrupt()
+    with suppress(EngineError):
+        # A watcher that asks to see a node and then says stop makes an evaluation claim its cells and compute nothing.
+        watcher = llama.ggml_backend_sched_eval_callback(lambda tensor, is_asking, _: is_asking)
+        with closing(Context(weights, settings, 2 * _LANE, 2, stop, watcher, lanes=True)) as context:
+            context.evaluate([(0, 0, [0])], "none")
+            state = context.save(0)
+        with closing(Context(weights, settings, _LANE, 1, stop, lanes=True)) as context:
+            return context.restore(0, state)
+    return False
+
+
 class Probe:
     """Each trial runs when it is first needed. GPU kernels are also chosen by length, which no short trial covers."""
 
     def __init__(self, weights: Weights, settings: LocalSettings) -> None:
         self._weights, self._settings = weights, settings
-        self._tokens = [(7919 * index) % weights.vocabulary_size for index in range(1, _TILE + 1)]
+        self.has_lanes = settings.flash_attn is False and works_in_lanes(weights, settings)
+        length = _BATCH if self.has_lanes else _TILE
+        self._tokens = [(7919 * index) % weights.vocabulary_size for index in range(1, length + 1)]
         self._states: list[xxhash.xxh3_64] = []
+
+    @property
+    def restores_exactly(self) -> bool:
+        """A saved sliding window lacks its oldest cells. Only the CPU's flash attention is blind to the shift."""
+        return not self._weights.sliding or (self._settings.flash_attn is not False and not self._weights.on_gpu)
 
     @cached_property
     def in_company(self) -> Exactness:
-        if self._weights.on_gpu:
-            return Exactness()
+        # With no memory to spare for the trial, nothing is promised.
+        with suppress(EngineError):
+            if not self._weights.on_gpu:
+                return self._try_company()
+        return Exactness()
+
+    def _try_company(self) -> Exactness:
         parallel, tokens = self._settings.parallel, self._tokens
         with self._context(parallel + 1) as context:
 
             def step(sequences: Sequence[int], index: int) -> set[bytes]:
-                return set(self._trace(context, [(sequence, _TILE + index, tokens[:1]) for sequence in sequences]))
+                return set(
+                    self._trace(context, [(sequence, len(tokens) + index, tokens[:1]) for sequence in sequences])
+                )
 
             widths = [2, min(7, parallel), parallel]
             first = self._trace(context, [(0, 0, tokens)])
@@ -64,9 +98,11 @@ class Probe:
 
     @cached_property
     def widest_step(self) -> int:
-        """How many tokens of one sequence get the same numbers in one step as one by one."""
-        if self._weights.on_gpu or self._weights.recurrent:
+        """How many tokens of one sequence can be taken back, and if need be get the same numbers as one by one."""
+        if self._weights.recurrent or (self._settings.exact and self._weights.on_gpu):
             return 1
+        if not self._settings.exact:
+            return max(WIDTHS)
         widest, token = 1, self._tokens[:1]
         # With no memory to spare for the trial, the reply goes on without guesses.
         with suppress(EngineError), self._context(1) as context:
@@ -76,8 +112,10 @@ class Probe:
             for width in WIDTHS:
                 singly += (self._trace(context, [(0, _DEEP + at, token)])[0] for at in range(len(singly), width))
                 context.cut(0, _DEEP)
+                with context.row_by_row():
+                    together = self._trace(context, [(0, _DEEP, token * width)])
                 # Tokens that all look alike would mean that the trial computed nothing.
-                if self._trace(context, [(0, _DEEP, token * width)]) != singly or len(set(singly)) < width:
+                if together != singly or len(set(singly)) < width:
                     break
                 widest = width
         return widest
@@ -85,7 +123,9 @@ class Probe:
     @contextmanager
     def _context(self, sequences: int) -> Iterator[Context]:
         watcher, stop = llama.ggml_backend_sched_eval_callback(self._watch), Interrupt()
-        with closing(Context(self._weights, self._settings, _CELLS, sequences, stop, watcher)) as context:
+        cells = max(_CELLS, _LANE * sequences * self.has_lanes)
+        context = Context(self._weights, self._settings, cells, sequences, stop, watcher, lanes=self.has_lanes)
+        with closing(context):
             yield context
 
     def _trace(self, context: Context, runs: list[Run]) -> list[bytes]:
@@ -102,7 +142,8 @@ class Probe:
         if not self._states:
             return is_asking
         if is_asking:
-            return ggml.ggml_op_desc(tensor) in _WATCHED
+            name = ggml.ggml_get_name(tensor).partition(b"-")[0]
+            return name == _AFTER_ATTENTION or (name not in _INSIDE_ATTENTION and ggml.ggml_op_desc(tensor) in _WATCHED)
         # Tokens are the outermost dimension. Where they are not, hashes differ, which errs on the safe side.
         data = memoryview(ctypes.string_at(ggml.ggml_get_data(tensor), ggml.ggml_nbytes(tensor)))
         size = len(data) // len(self._states)

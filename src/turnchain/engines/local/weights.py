@@ -42,6 +42,7 @@ class Weights:
         self.sliding: bool = llama.llama_model_n_swa(handle) > 0
         # Whether a saved state can be cut back to any earlier position.
         self.rewinds = not (self.recurrent or self.sliding)
+        self.heads: int = llama.llama_model_n_head(handle)
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(handle))
         self._adapters: dict[Path, Any] = {}
 

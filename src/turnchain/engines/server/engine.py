@@ -25,7 +25,7 @@ class ServerEngine:
         self._settings, self._client = settings, Client(settings)
         self._known: Description | None = None
         try:
-            self._slots = Slots(self._client, self._description.properties)
+            self._slots = Slots(self._client, self._description.properties, steer=settings.steer_slots)
         except BaseException:
             self._client.close(wait=True)
             raise
@@ -119,8 +119,14 @@ class ServerEngine:
 
         return cancel
 
-    def prepare(self, likely: Callable[[], Iterable[Prompt]]) -> None:
+    def prepare(self, likely: Callable[[], Iterable[Prompt]], conversation: str = "") -> None:
         """A server's idle time belongs to its other clients."""
+
+    def turns_ahead(self) -> int:
+        return 0
+
+    def for_replay(self, runtime: str) -> "ServerEngine":
+        return self
 
     def close(self, *, wait: bool) -> None:
         self._client.close(wait=wait)
