@@ -2,6 +2,7 @@
 
 python run.py demo [--model FILE]    a tour on a small real model
 python run.py test [PYTEST ARGS]     the tests
+python run.py test-slow              the tests that take long, which CI runs too
 python run.py lint                   ruff, mypy and the layering check
 python run.py build-server           build llama-server for the tests and benchmarks (needs CMake)
 python run.py fetch-models [NAMES]   fetch and convert trained models: granite, smolvlm and minilm; smollm3, smollm2
@@ -25,6 +26,7 @@ TOOLS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 TASKS = {
     "demo": ("local", ["turnchain demo"]),
     "test": ("dev", ["pytest"]),
+    "test-slow": ("dev", ["pytest -m slow"]),
     "lint": ("dev", ["ruff check", "ruff format --check", "mypy", "lint-imports"]),
     "build-server": ("dev", ["python -m tests.support.upstream"]),
     "fetch-models": ("dev", ["python -m tests.support.trained"]),

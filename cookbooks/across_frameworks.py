@@ -6,8 +6,7 @@
 # %%
 from llama_index.core.chat_engine import SimpleChatEngine
 
-from turnchain import History
-from turnchain.cli.starter import starter_model
+from turnchain import History, starter_model
 from turnchain.langchain import Assemble, ChatLlamaCpp, Generate
 from turnchain.llamaindex import HistoryMemory, LlamaCPP
 

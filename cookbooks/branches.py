@@ -6,7 +6,7 @@
 # %%
 from langchain_core.runnables import RunnableLambda
 
-from turnchain.cli.starter import starter_model
+from turnchain import starter_model
 from turnchain.langchain import Assemble, ChatLlamaCpp, Trim, key
 
 llm = ChatLlamaCpp(model_path=starter_model(), n_ctx=512, max_tokens=24, temperature=0)

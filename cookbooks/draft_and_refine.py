@@ -4,8 +4,7 @@
 # Pinned examples survive any trimming, and the second call sees the first one's question and answer.
 
 # %%
-from turnchain import History, pin
-from turnchain.cli.starter import starter_model
+from turnchain import History, pin, starter_model
 from turnchain.langchain import Append, Assemble, ChatLlamaCpp, Generate, Trim, key
 
 llm = ChatLlamaCpp(model_path=starter_model(), n_ctx=1024, max_tokens=40, temperature=0)

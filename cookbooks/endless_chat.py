@@ -5,8 +5,7 @@
 # cut moves it on.
 
 # %%
-from turnchain import History, Model
-from turnchain.cli.starter import starter_model
+from turnchain import History, Model, starter_model
 
 model = Model(starter_model(), n_ctx=384, max_tokens=24, overflow="trim")
 history = History().append("system", "You are a travel guide.")

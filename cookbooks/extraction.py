@@ -7,8 +7,7 @@
 # %%
 from pydantic import BaseModel, Field
 
-from turnchain import Model
-from turnchain.cli.starter import starter_model
+from turnchain import Model, starter_model
 
 
 class Person(BaseModel):

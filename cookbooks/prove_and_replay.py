@@ -7,8 +7,7 @@
 import tempfile
 from pathlib import Path
 
-from turnchain import History, Model, Store
-from turnchain.cli.starter import starter_model
+from turnchain import History, Model, Store, starter_model
 
 model, folder = Model(starter_model(), max_tokens=24), Path(tempfile.mkdtemp())
 opening = model.generate("Invent a name for a ship.").history

@@ -7,7 +7,7 @@
 # %%
 import ray
 
-from turnchain.cli.starter import starter_model
+from turnchain import starter_model
 from turnchain.langchain import Assemble, ChatLlamaCpp, Generate, Trim, key
 
 llm = ChatLlamaCpp(model_path=starter_model(), n_ctx=512, max_tokens=10, temperature=0, n_threads=1)

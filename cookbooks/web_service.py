@@ -9,8 +9,7 @@ from fastapi import Body, FastAPI
 from fastapi.responses import StreamingResponse
 from fastapi.testclient import TestClient
 
-from turnchain import Store
-from turnchain.cli.starter import starter_model
+from turnchain import Store, starter_model
 from turnchain.langchain import Assemble, ChatLlamaCpp, Generate, Load, Save, Trim, key
 
 store, app = Store("service.db"), FastAPI()

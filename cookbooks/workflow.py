@@ -7,8 +7,7 @@
 from llama_index.core.async_utils import asyncio_run
 from llama_index.core.workflow import Event, StartEvent, StopEvent, Workflow, step
 
-from turnchain import History, Model
-from turnchain.cli.starter import starter_model
+from turnchain import History, Model, starter_model
 
 model = Model(starter_model(), n_ctx=1024, max_tokens=24, temperature=0, overflow="trim")
 

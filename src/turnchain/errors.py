@@ -133,6 +133,10 @@ class ConversationWarning(UserWarning):
     """A conversation is valid, but is probably wired wrongly."""
 
 
+class GpuWarning(UserWarning):
+    """A GPU was asked for, and llama.cpp has none."""
+
+
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Turn a failed import into the command that fixes it."""

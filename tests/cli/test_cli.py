@@ -6,9 +6,12 @@ import sys
 from contextlib import closing
 
 import pytest
+from typer.testing import CliRunner
 
-from tests.support.samples import SHOTS, chat
-from turnchain import History, Store, assemble, pin
+from tests.support import tiny
+from tests.support.samples import ADD, SHOTS, chat, png
+from turnchain import History, Model, Store, assemble, pin
+from turnchain.cli import app
 
 COMMAND = [sys.executable, "-m", "turnchain"]
 
@@ -146,3 +149,31 @@ def test_verify_writes_nothing_to_another_programs_database_or_a_mistyped_path(t
     assert "not a turnchain store" in run("verify", other, code=2)
     run("verify", tmp_path / "typo.db", code=2), run("verify", f"sqlite:///{tmp_path}/typo.db", code=2)
     assert other.read_bytes() == before and list(tmp_path.iterdir()) == [other]
+
+
+def test_prompt_prints_the_models_own_text_byte_for_byte(file, gguf, tmp_path):
+    (tools := tmp_path / "tools.json").write_text(json.dumps([ADD]))
+    command = [*COMMAND, "prompt", file, "-m", gguf, "--n-ctx", "600", "--tools", tools]
+    printed = subprocess.run(command, capture_output=True, check=True).stdout.decode()
+    model = Model(gguf, n_ctx=600)
+    window = model.trim(History.load(file), tools=[ADD])
+    assert window.dropped and printed == model.render(window, [ADD])
+
+
+def test_chat_takes_any_setting_and_images(gguf, tmp_path):
+    for color in ("red", "blue"):
+        (tmp_path / f"{color} one.png").write_bytes(png(color))
+    options = ["-m", gguf, "--mmproj", tiny.projector(), "-s", "max_tokens=2", "-s", 'stop=["x"]', "-s", "exact=False"]
+    lines = f"/image '{tmp_path}/blue one.png'\nWhat is it?\nAnd now?\n"
+    last = run(
+        "chat", path := tmp_path / "new.json", *options, "--image", tmp_path / "red one.png", "--json", input=lines
+    )
+    assert (last["receipt"]["sampling"]["stop"], last["receipt"]["replayable"]) == (["x"], False)
+    assert [message.images for message in History.load(path)[::2]] == [(png("red"), png("blue")), ()]
+    assert "n_cxt is not a setting" in run("chat", "-m", gguf, "-s", "n_cxt=9", code=2)
+
+
+def test_chat_shows_thinking_apart_from_the_answer(gguf, model, script):
+    script(model, "<think>Two and nine.</think>", "Eleven.")
+    result = CliRunner().invoke(app, ["chat", "-m", gguf], input="Add them.\n")
+    assert (result.stdout, result.stderr) == ("Eleven.\n", "Two and nine.\n\n")

@@ -125,7 +125,8 @@ def test_a_replay_that_comes_during_a_long_reply_holds_up_nobody(gguf, monkeypat
 @LAYOUTS
 def test_a_failure_ends_the_requests_under_way_and_not_the_engine(monkeypatch, flash_attn):
     model = Model(tiny.model(), max_tokens=20, temperature=0, flash_attn=flash_attn)
-    expected = [reply.text for reply in model.batch(prompts := [words(30, n) for n in range(4)])]
+    prompts = [words(30, n) for n in range(4)]
+    expected = [reply.text for reply in model.batch(prompts)]
     with monkeypatch.context() as patch:
         patch.setattr(Pool, "decode", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):

@@ -106,7 +106,8 @@ def test_a_bad_file_is_named_with_its_cause(load, data, cause):
 
 keys = st.sampled_from(
     "role content messages type data kwargs lc blocks tool_calls function name store from value schema_version "  # noqa: SIM905
-    "turnchain_file marks snapshot additional_kwargs response_metadata receipt system block_type text".split()
+    "turnchain_file marks snapshot additional_kwargs response_metadata receipt system block_type text mapping "
+    "chat_messages history prompt completion conversations parent current_node author sender".split()
 )
 message_like = st.recursive(
     values | st.sampled_from(["user", "assistant", "tool", "ai", "text", "image", "tool_call", 1, 2]),

@@ -1,6 +1,5 @@
 """The request path on the in-process engine."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -132,7 +131,7 @@ def test_without_max_tokens_the_reply_runs_to_the_windows_end(gguf):
 
 def test_counting_loads_no_weights_and_two_models_share_them(monkeypatch):
     loads, load = [], Weights.__init__
-    monkeypatch.setattr(Weights, "__init__", lambda self, *arguments: loads.append(1) or load(self, *arguments))
+    monkeypatch.setattr(Weights, "__init__", lambda *arguments, **named: loads.append(1) or load(*arguments, **named))
     first, second = (Model(tiny.model(min_p=0.1), n_ctx=size, max_tokens=1) for size in (128, 256))
     assert first.count("Hi") and not loads
     first.generate("Hi"), second.generate("Hi")
@@ -156,22 +155,6 @@ def test_missing_corrupt_and_truncated_files(gguf, tmp_path):
 def test_a_file_without_a_template_says_how_to_supply_one():
     with pytest.raises(TemplateError, match="chat_template="):
         Model(upstream.vocabulary("llama-spm")).count("Hi")
-
-
-def test_hub_paths_use_the_hubs_cache(gguf, tmp_path):
-    folder = tmp_path / "models--owner--repo"
-    (folder / "refs").mkdir(parents=True)
-    (folder / "refs" / "main").write_text("0" * 40)
-    (folder / "snapshots" / ("0" * 40)).mkdir(parents=True)
-    (folder / "snapshots" / ("0" * 40) / "m.gguf").symlink_to(gguf)
-    code = """
-        import turnchain
-        print(turnchain.Model("hf://owner/repo/m.gguf").count("hi"))
-        try: turnchain.Model("hf://owner/repo/other.gguf").count("hi")
-        except turnchain.errors.ModelLoadError as error: print(error)
-    """
-    printed = python(code, env={**os.environ, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"})
-    assert printed.startswith("31\nCannot fetch hf://owner/repo/other.gguf")
 
 
 def test_images_change_the_reply_and_bad_ones_are_refused(gguf, tmp_path):

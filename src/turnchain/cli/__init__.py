@@ -17,6 +17,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     chat.chat,
+    inspection.prompt,
     inspection.count,
     inspection.trim,
     inspection.show,

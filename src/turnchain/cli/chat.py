@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from turnchain.cli import output
 from turnchain.cli.options import (
+    Assignments,
     EmbedderName,
     Json,
     ModelName,
@@ -21,12 +22,15 @@ from turnchain.cli.options import (
     open_model,
     remembering,
 )
+from turnchain.engines.images import read_images
 from turnchain.errors import SettingError, SystemPromptError, TurnchainError
 from turnchain.messages import files
 from turnchain.messages.commits import ConversationFile
 from turnchain.messages.history import History
 from turnchain.model.reply import Reply
 from turnchain.model.streams import Stream
+
+_IMAGE = "/image "
 
 
 def chat(
@@ -43,21 +47,29 @@ def chat(
     cache_dir: Annotated[
         Path | None, Option(help="Keep the KV cache here, so that a resumed chat starts warm.")
     ] = None,
+    mmproj: Annotated[Path | None, Option(help="A vision model's projector, where it is not found by itself.")] = None,
+    image: Annotated[list[Path] | None, Option(help="An image for the first question. Repeatable.")] = None,
+    assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
-    """Chat, one question a line. Ctrl-C stops a reply, and Ctrl-D ends the chat."""
+    """Chat, a question a line. "/image FILE" adds an image to the next one. Ctrl-C stops a reply, Ctrl-D the chat."""
     kept = ConversationFile(file) if file else None
     history = _resume(file, system)
     settings = {"n_ctx": n_ctx, "max_tokens": reply_tokens, "temperature": temperature, "seed": seed}
     stand_ins = remembering(recall, embedder, summary)
-    with open_model(model, cache_dir=cache_dir, **settings) as opened:
+    images = read_images(image or [])
+    with open_model(model, assignments, cache_dir=cache_dir, mmproj_path=mmproj, **settings) as opened:
         opened.engine()
         for question in _questions():
             if kept:
                 # Another chat may have added to the file. A system prompt is written with the first turn.
                 history = loaded if (loaded := kept.load()) or not system else loaded.append("system", system)
             try:
-                asked = history.append("user", question)
+                if question.startswith(_IMAGE):
+                    # A terminal quotes the name of a file that is dropped on it.
+                    images += read_images(Path(question.removeprefix(_IMAGE).strip().strip("'\"")).expanduser())
+                    continue
+                asked, images = history.append("user", question, images=images), ()
                 window = opened.trim(asked, **stand_ins) if recall or summary else asked
                 reply = _print_reply(opened.stream(window, overflow="trim"), as_json)
             except TurnchainError as error:
@@ -94,10 +106,15 @@ def _questions() -> Iterator[str]:
 
 
 def _print_reply(stream: Stream, as_json: bool) -> Reply:
+    is_thinking = False
     previous = signal.signal(signal.SIGINT, lambda *_: stream.cancel())
     try:
         for chunk in stream:
             if not as_json:
+                output.think(chunk.thinking)
+                if chunk and is_thinking:
+                    output.think("\n\n")
+                is_thinking = not chunk and (is_thinking or bool(chunk.thinking))
                 output.say(chunk, end="")
     finally:
         signal.signal(signal.SIGINT, previous)

@@ -9,6 +9,7 @@ from typer import Exit, Option
 
 from turnchain.cli import output
 from turnchain.cli.options import (
+    Assignments,
     Budget,
     Choice,
     EmbedderName,
@@ -52,6 +53,32 @@ def _window(
     if stand_ins.get("summary"):
         raise SettingError("--summary needs a --model to write it.")
     return trimming.trim(history, budget, counter=encoding, **stand_ins)
+
+
+def prompt(
+    file: File,
+    model: ModelName,
+    tools: Annotated[Path | None, Option(help="A JSON list of the tools that the model is offered.")] = None,
+    n_ctx: WindowSize = None,
+    reply_tokens: ReplyTokens = None,
+    assignments: Assignments = None,
+    conversation: Choice = None,
+    as_json: Json = False,
+) -> None:
+    """Print the exact prompt that the model gets for a conversation, trimmed to its window."""
+    history = History.load(file, conversation)
+    offered = files.single_document(tools.read_bytes()) if tools else []
+    if not isinstance(offered, list):
+        raise SettingError("--tools must hold a JSON list.")
+    with open_model(model, assignments, n_ctx=n_ctx, max_tokens=reply_tokens) as opened:
+        window = opened.trim(history, tools=offered)
+        text = opened.render(window, offered)
+    if as_json:
+        return output.result(
+            {"prompt": text, "tokens": window.tokens, "dropped": list(window.dropped)}, "", as_json=True
+        )
+    output.exactly(text)
+    output.note(window.bars().title)
 
 
 def count(
@@ -191,6 +218,7 @@ def replay(
     inputs: Annotated[Path | None, Option(help="A JSON object of inputs that were not kept with the replies.")] = None,
     mmproj: Annotated[Path | None, Option(help="The model's projector, for a conversation with images.")] = None,
     n_ctx: WindowSize = None,
+    assignments: Assignments = None,
     conversation: Choice = None,
     as_json: Json = False,
 ) -> None:
@@ -210,7 +238,7 @@ def replay(
     if not receipts:
         raise SettingError("There is no replayable reply. History.save keeps receipts; to_json does not.")
     needed = max((r.input_tokens or 0) + (r.sampling["max_tokens"] or 0) for r in receipts.values())
-    with open_model(model, n_ctx=n_ctx or needed or None, mmproj_path=mmproj) as opened:
+    with open_model(model, assignments, n_ctx=n_ctx or needed or None, mmproj_path=mmproj) as opened:
         for index, receipt in receipts.items():
             try:
                 if opened.replay(receipt, history, **given).message != history[index]:

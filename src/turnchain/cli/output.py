@@ -15,6 +15,20 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def think(text: str) -> None:
+    """Thinking goes to standard error, so that a pipe gets the answer alone. A terminal shows it faint."""
+    if text:
+        shown = printable(text)
+        print(f"\x1b[2m{shown}\x1b[0m" if sys.stderr.isatty() else shown, end="", file=sys.stderr, flush=True)
+
+
+def exactly(text: str) -> None:
+    """Byte for byte into a file or a pipe."""
+    if sys.stdout.isatty():
+        return say(text)
+    sys.stdout.buffer.write(text.encode())
+
+
 def result(data: Any, text: str, *, as_json: bool) -> None:
     say(json.dumps(data) if as_json else text)
 

@@ -3,10 +3,18 @@
 import io
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from turnchain.errors import ImageError, LimitError
 from turnchain.messages.message import MAX_IMAGE_BYTES, MAX_IMAGES
+
+
+class PillowImage(Protocol):
+    def save(self, fp: Any, format: str | None = None) -> None: ...
+
+
+Image: TypeAlias = bytes | str | os.PathLike[str] | PillowImage
+"""An encoded image, its path, or a Pillow image."""
 
 
 def read_images(images: Any) -> tuple[bytes, ...]:

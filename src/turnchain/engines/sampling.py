@@ -15,7 +15,9 @@ class Sampling(TypedDict, total=False):
     """None means the model's own recommendation, or else llama.cpp's default."""
 
     max_tokens: Annotated[int | None, Range(1, whole=True)]
+    """The longest reply. By default it may run to the end of the window."""
     temperature: Annotated[float | None, Range(0)]
+    """0 always takes the likeliest token."""
     top_k: Annotated[int | None, Range(-1, whole=True)]
     top_p: Annotated[float | None, Range(0, 1)]
     min_p: Annotated[float | None, Range(0, 1)]
@@ -24,8 +26,11 @@ class Sampling(TypedDict, total=False):
     presence_penalty: Annotated[float | None, Range(-100, 100)]
     frequency_penalty: Annotated[float | None, Range(-100, 100)]
     seed: Annotated[int | None, Range(0, MAX_SEED, whole=True)]
+    """By default a fresh one for each call, which the receipt records."""
     stop: Sequence[str] | None
+    """Strings that end the reply."""
     logit_bias: Mapping[int, float] | None
+    """Token ids, each with a number to add to its logit."""
     logprobs: Annotated[int | None, Range(0, 100, whole=True)]
     """How many of the likeliest tokens to report beside each one that is written. None reports nothing."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
+from turnchain.engines.progress import Reporting
 from turnchain.errors import SettingError
 
 GIB = 2**30
@@ -55,7 +56,7 @@ class LocalSettings:
     mmproj_path: str | os.PathLike[str] | None = None
     lora_path: str | os.PathLike[str] | None = None
     n_threads: int | None = _number(None, 1, 512, whole=True)
-    n_gpu_layers: int = _number(-1, -1, whole=True)
+    n_gpu_layers: int | None = _number(None, -1, whole=True)
     main_gpu: int = _number(0, 0, whole=True)
     tensor_split: Sequence[float] | None = None
     split_mode: Literal["none", "layer", "row"] = "layer"
@@ -73,10 +74,17 @@ class LocalSettings:
     prepare: bool = True
     speculate: bool = True
     exact: bool = True
+    swa_full: bool = False
+    verbose: bool = False
+    progress: Reporting = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         _check_numbers(self)
-        _check_switches(self, "exact", "flash_attn")
+        _check_switches(
+            self, "exact", "flash_attn", "swa_full", "verbose", "prepare", "speculate", "use_mmap", "use_mlock"
+        )
+        if not callable(self.progress):
+            _check_switches(self, "progress")
         if self.split_mode not in ("none", "layer", "row"):
             raise SettingError(f'split_mode must be "none", "layer" or "row", not {self.split_mode!r}.')
         for name, value in (("type_k", self.type_k), ("type_v", self.type_v)):
@@ -96,10 +104,11 @@ class ServerSettings:
     max_retries: int = _number(2, 0, 100, whole=True)
     parallel: int = _number(16, 1, whole=True)
     steer_slots: bool = True
+    verbose: bool = False
 
     def __post_init__(self) -> None:
         _check_numbers(self)
-        _check_switches(self, "steer_slots")
+        _check_switches(self, "steer_slots", "verbose")
         if not _is_address(str(self.base_url)):
             raise SettingError("base_url must look like http://host:port, with any secret given as api_key instead.")
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable() and " " not in self.api_key):

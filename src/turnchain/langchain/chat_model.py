@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput, ModelProfile
 from langchain_core.messages import AIMessage, BaseMessage
@@ -31,12 +31,16 @@ class ChatLlamaCpp(CallAwareChatModel, ChatSettings):
     """Whether `invoke` also sends each token to the callbacks."""
     _core: Rebuilt[Model] = PrivateAttr()
 
-    def __init__(self, **values: Any) -> None:
-        super().__init__(**self.without_fixed(values))
-        self._core = Rebuilt(self._fields(), self.make_model())
+    # Hidden, so that editors and type checkers show the signature that Pydantic makes from the fields.
+    if not TYPE_CHECKING:
+
+        def __init__(self, **values: Any) -> None:
+            super().__init__(**self.without_fixed(values))
+            self._core = Rebuilt(self._fields(), self.make_model())
 
     @property
     def core(self) -> Model:
+        """The Model behind it."""
         self._core = self._core.following(self._fields(), self.make_model)
         return self._core.model
 
@@ -47,7 +51,7 @@ class ChatLlamaCpp(CallAwareChatModel, ChatSettings):
 
     def _fields(self) -> list[Any]:
         fields = vars(self) | {"grammar": getattr(self.grammar, "_grammar", self.grammar)}
-        return [fields[name] for name in ChatSettings.model_fields]
+        return [fields[name] for name in (*ChatSettings.model_fields, "verbose")]
 
     @property
     def _llm_type(self) -> str:

@@ -1,7 +1,7 @@
 """Generate: a chat model as a step that gives a Reply, so that the question stays with its answer."""
 
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, Unpack
 
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.ai import add_ai_message_chunks
@@ -16,6 +16,7 @@ from turnchain.langchain.stopping import AsyncStoppable, Stop, Stoppable
 from turnchain.langchain.value import ConversationValue
 from turnchain.messages.history import History
 from turnchain.messages.message import ToolCall
+from turnchain.model.options import Options
 from turnchain.model.reply import Chunk, Reply
 from turnchain.trimming.window import Window
 
@@ -40,7 +41,9 @@ class ReplyChunk(Chunk):
 
 
 class Generate(Runnable[Any, Reply]):
-    def __init__(self, llm: Runnable[Any, Any], **options: Any) -> None:
+    """Answers its input with `llm`, and gives a Reply: the answer with its question, receipt and longer history."""
+
+    def __init__(self, llm: Runnable[Any, Any], **options: Unpack[Options]) -> None:
         model, _ = unwrap(llm)
         if not isinstance(model, ChatLlamaCpp):
             raise SettingError(

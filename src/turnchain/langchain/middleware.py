@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Unpack
+
+from langchain_core.runnables import Runnable
 
 from turnchain.errors import MissingExtraError
 from turnchain.langchain.calls import Call
@@ -10,6 +12,8 @@ from turnchain.langchain.chat_model import ChatLlamaCpp
 from turnchain.langchain.steps import Trim
 from turnchain.messages.export import langchain_metadata
 from turnchain.messages.message import Message
+from turnchain.trimming.counters import Counter
+from turnchain.trimming.rule import Drop, Remembering
 from turnchain.trimming.window import Window
 
 try:
@@ -18,10 +22,22 @@ except ModuleNotFoundError as error:
     raise MissingExtraError("TrimMiddleware needs LangChain's agents. Run: pip install langchain") from error
 
 
+class TrimOptions(Remembering, total=False):
+    """The keywords of Trim, less `tools`, which are the agent's."""
+
+    max_tokens: int | None
+    reserve: int | None
+    counter: Counter | None
+    drop: Drop
+    protect: bool
+    step: float | None
+    shorten: bool
+
+
 class TrimMiddleware(AgentMiddleware[Any, Any]):
     """Trims each model call, tool schemas counted, and leaves the agent's state whole. Takes the keywords of Trim."""
 
-    def __init__(self, llm: Any = None, **options: Any) -> None:
+    def __init__(self, llm: Runnable[Any, Any] | None = None, **options: Unpack[TrimOptions]) -> None:
         super().__init__()
         self._llm, self._options = llm, options
 

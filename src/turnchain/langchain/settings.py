@@ -4,12 +4,14 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, ConfigDict, Field
 
+from turnchain.engines.progress import Reporting
 from turnchain.engines.settings import CacheType
 from turnchain.errors import SettingError
 from turnchain.model.model import Model
 from turnchain.model.options import logprobs_option, merged
+from turnchain.model.secret import Secret, revealed
 
 # langchain-community's arguments that are accepted at the value which describes what turnchain does anyway.
 _FIXED = {"f16_kv": True, "logits_all": False, "vocab_only": False, "echo": False, "n_parts": -1}
@@ -23,12 +25,12 @@ class ChatSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
 
     model_path: str | Path | None = None
-    """A GGUF file, or hf://owner/repository/file.gguf."""
+    """A GGUF file, its folder, hf://owner/repository:Q4_K_M, ollama://name or lmstudio://name."""
     base_url: str | None = None
     """A llama-server, instead of a file."""
     model: str | None = None
     """Which model a llama-server in router mode is to use."""
-    api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
+    api_key: Secret | None = Field(default=None, exclude=True, repr=False)
     timeout: float | None = None
     max_retries: int | None = None
     steer_slots: bool | None = None
@@ -54,6 +56,8 @@ class ChatSettings(BaseModel):
     """False is faster, and its replies may not replay."""
     type_k: CacheType | None = None
     type_v: CacheType | None = None
+    progress: Reporting = Field(default=None, exclude=True, repr=False)
+    """A function that is told of downloads, loading and long prompts. By default a bar, which False turns off."""
     n_batch: int | None = None
     """Has no effect: prompts are read in fixed chunks, which is what makes replies repeatable."""
 
@@ -88,8 +92,10 @@ class ChatSettings(BaseModel):
 
     def make_model(self) -> Model:
         given = {name: getattr(self, name) for name in ChatSettings.model_fields}
+        # `verbose` is a field of LangChain's own.
+        given["verbose"] = getattr(self, "verbose", False) or None
         given |= {
-            "api_key": self.api_key and self.api_key.get_secret_value(),
+            "api_key": revealed(self.api_key),
             "repeat_last_n": given.pop("last_n_tokens_size"),
             "grammar": getattr(self.grammar, "_grammar", self.grammar),
         }

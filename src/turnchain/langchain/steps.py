@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda, RunnableParallel
@@ -23,10 +23,14 @@ from turnchain.model.model import Model
 from turnchain.model.options import merged
 from turnchain.model.reply import Reply
 from turnchain.trimming import follow_ups
+from turnchain.trimming.counters import Counter
 from turnchain.trimming.passages import TEMPLATE
 from turnchain.trimming.rule import Drop, Recall, Summary
 from turnchain.trimming.trim import trim
 from turnchain.trimming.window import Window
+
+ChatModel: TypeAlias = Runnable[Any, Any] | Model
+"""A chat model, bare or with tools, retries or fallbacks around it."""
 
 
 class key(Runnable[Mapping[str, Any], Any]):
@@ -134,11 +138,11 @@ class Trim(_Step):
 
     def __init__(
         self,
-        llm: Any = None,
+        llm: ChatModel | None = None,
         *,
         max_tokens: int | None = None,
         reserve: int | None = None,
-        counter: Any = None,
+        counter: Counter | None = None,
         drop: Drop = "oldest",
         protect: bool = True,
         step: float | None = None,
@@ -148,6 +152,8 @@ class Trim(_Step):
         summary: int | Summary | None = None,
     ) -> None:
         super().__init__()
+        if isinstance(llm, int | str):
+            raise SettingError(f"Trim takes a chat model, not {llm!r}. For a budget, write Trim(max_tokens=...).")
         self._core, self._options = _model_and_options(llm, tools)
         self._max_tokens, self._reserve, self._counter = max_tokens, reserve, counter
         self._rule: dict[str, Any] = {"drop": drop, "protect": protect, "step": step, "shorten": shorten}
@@ -173,8 +179,8 @@ class Passages(_Step):
 
     def __init__(
         self,
-        llm: Any,
-        source: Any,
+        llm: ChatModel,
+        source: Runnable[str, Any] | Callable[[str], Any],
         *,
         history_share: float = 0.5,
         template: str = TEMPLATE,

@@ -35,7 +35,8 @@ class ConversationValue(PromptValue):
     @property
     def images(self) -> tuple[bytes, ...]:
         """Those of the current question."""
-        return self.history[self.history.tip.last_user - 1].images if self.history.tip.last_user else ()
+        question = self.history.last_question
+        return question.images if question else ()
 
     @property
     def messages(self) -> list[BaseMessage]:

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Unpack
 
 from llama_index.core import Settings
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.chat_engine.types import AgentChatResponse, BaseChatEngine, StreamingAgentChatResponse
+from llama_index.core.llms import LLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import NodeWithScore, QueryBundle, TextNode
 
@@ -18,12 +19,20 @@ from turnchain.llamaindex.links import issue
 from turnchain.llamaindex.llm import LlamaCPP
 from turnchain.llamaindex.memory import HistoryMemory
 from turnchain.messages.history import History
+from turnchain.messages.kinds import Messages
 from turnchain.trimming import follow_ups
 from turnchain.trimming.passages import TEMPLATE
 from turnchain.trimming.rule import Remembering
 from turnchain.trimming.window import FOLDED_SYSTEM, Passage, Window
 
 _MOST_STREAMS = 256
+
+
+class EngineSettings(Remembering, total=False):
+    system_prompt: str | None
+    node_postprocessors: Sequence[BaseNodePostprocessor]
+    template: str
+    query: Callable[[History], str] | None
 
 
 @dataclass(kw_only=True)
@@ -42,8 +51,15 @@ class FittedChatEngine(BaseChatEngine):
 
     @classmethod
     def from_defaults(
-        cls, retriever: BaseRetriever, llm: Any = None, memory: Any = None, chat_history: Any = None, **kwargs: Any
+        cls,
+        retriever: BaseRetriever,
+        llm: LLM | None = None,
+        memory: HistoryMemory | None = None,
+        chat_history: Messages = None,
+        **settings: Unpack[EngineSettings],
     ) -> "FittedChatEngine":
+        """By default with LlamaIndex's `Settings.llm` and a new memory, which is given `recall` and `summary`."""
+        kwargs: dict[str, Any] = dict(settings)
         llm = llm or Settings.llm
         remembering = {name: kwargs.pop(name) for name in Remembering.__annotations__ if name in kwargs}
         if memory and remembering:

@@ -2,14 +2,35 @@
 
 import asyncio
 from pathlib import Path, PurePath
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 from llama_index.core.base.embeddings.base import BaseEmbedding
-from pydantic import ConfigDict, Field, PrivateAttr, SecretStr
+from llama_index.core.callbacks import CallbackManager
+from pydantic import ConfigDict, Field, PrivateAttr
 
+from turnchain.engines.progress import Reporting
 from turnchain.engines.protocol import Vector
 from turnchain.model.embedder import Embedder
 from turnchain.model.rebuilt import Rebuilt
+from turnchain.model.secret import Secret, revealed
+
+
+class EmbeddingSettings(TypedDict, total=False):
+    base_url: str | None
+    query_prefix: str
+    document_prefix: str
+    overflow: Literal["average", "error"]
+    n_ctx: int | None
+    n_threads: int | None
+    n_gpu_layers: int | None
+    model: str | None
+    api_key: str | None
+    timeout: float | None
+    progress: Reporting
+    embed_batch_size: int
+    model_name: str
+    callback_manager: CallbackManager
+    num_workers: int | None
 
 
 class LlamaCppEmbedding(BaseEmbedding):
@@ -26,12 +47,14 @@ class LlamaCppEmbedding(BaseEmbedding):
     n_threads: int | None = None
     n_gpu_layers: int | None = None
     model: str | None = None
-    api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
+    api_key: Secret | None = Field(default=None, exclude=True, repr=False)
     timeout: float | None = None
+    progress: Reporting = Field(default=None, exclude=True, repr=False)
     embed_batch_size: int = Field(default=256, gt=0, le=2048)
     _core: Rebuilt[Embedder] = PrivateAttr()
 
-    def __init__(self, model_path: str | Path | None = None, **values: Any) -> None:
+    def __init__(self, model_path: str | Path | None = None, **settings: Unpack[EmbeddingSettings]) -> None:
+        values: dict[str, Any] = dict(settings)
         values.pop("class_name", None)
         values.setdefault("model_name", values.get("model") or PurePath(model_path or "llama-server").name)
         super().__init__(**values, model_path=model_path)  # type: ignore[call-arg]
@@ -39,9 +62,7 @@ class LlamaCppEmbedding(BaseEmbedding):
 
     def _settings(self) -> dict[str, Any]:
         names = LlamaCppEmbedding.model_fields.keys() - BaseEmbedding.model_fields.keys()
-        return {name: getattr(self, name) for name in names} | {
-            "api_key": self.api_key and self.api_key.get_secret_value()
-        }
+        return {name: getattr(self, name) for name in names} | {"api_key": revealed(self.api_key)}
 
     @classmethod
     def class_name(cls) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path, PurePath
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from llama_index.core.base.llms.generic_utils import messages_to_prompt
 from llama_index.core.base.llms.types import (
@@ -21,14 +21,16 @@ from llama_index.core.llms.function_calling import FunctionCallingLLM
 from llama_index.core.llms.llm import ToolSelection, default_completion_to_prompt
 from llama_index.core.prompts import BasePromptTemplate
 from llama_index.core.tools import BaseTool
-from pydantic import ConfigDict, Field, PrivateAttr, SecretStr
+from pydantic import ConfigDict, Field, PrivateAttr
 
+from turnchain.engines.progress import Reporting
 from turnchain.errors import OutputError, SettingError
 from turnchain.llamaindex import requests, responses
 from turnchain.messages.history import History
 from turnchain.model.model import Model
 from turnchain.model.options import merged, reply_reserve
 from turnchain.model.rebuilt import Rebuilt
+from turnchain.model.secret import Secret, revealed
 
 
 class LlamaCPP(FunctionCallingLLM):
@@ -39,7 +41,7 @@ class LlamaCPP(FunctionCallingLLM):
     model_path: str | Path | None = None
     base_url: str | None = None
     model: str | None = Field(default=None, description="Which model a llama-server in router mode is to use.")
-    api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
+    api_key: Secret | None = Field(default=None, exclude=True, repr=False)
     context_window: int | None = None
     max_new_tokens: int | None = None
     temperature: float | None = None
@@ -47,10 +49,20 @@ class LlamaCPP(FunctionCallingLLM):
     overflow: Literal["error", "trim"] = Field(default="trim", description="Engines add text that no memory can see.")
     generate_kwargs: dict[str, Any] = Field(default_factory=dict, description="Defaults for each request.")
     model_kwargs: dict[str, Any] = Field(default_factory=dict, description="Any other keyword of turnchain.Model.")
+    verbose: bool = Field(default=False, description="Print llama.cpp's log, and a line for each reply.")
+    progress: Reporting = Field(default=None, exclude=True, repr=False, description="As in turnchain.Model.")
     _core: Rebuilt[Model] = PrivateAttr()
 
-    def __init__(self, **values: Any) -> None:
-        super().__init__(**{name: value for name, value in values.items() if name not in ("class_name", "verbose")})
+    # Hidden, so that editors and type checkers show the signature that Pydantic makes from the fields.
+    if not TYPE_CHECKING:
+
+        def __init__(self, **values: Any) -> None:
+            # A serialised LLM carries its class's name.
+            values.pop("class_name", None)
+            super().__init__(**values)
+            self._open()
+
+    def _open(self) -> None:
         if (
             self.messages_to_prompt is not messages_to_prompt
             or self.completion_to_prompt is not default_completion_to_prompt
@@ -63,13 +75,16 @@ class LlamaCPP(FunctionCallingLLM):
         self._core = Rebuilt(self._settings(), Model(**self._settings()))
 
     def _settings(self) -> dict[str, Any]:
-        names = ("model_path", "base_url", "model", "temperature", "seed")
+        names = ("model_path", "base_url", "model", "temperature", "seed", "progress")
         settings = {name: getattr(self, name) for name in names}
-        settings |= {"n_ctx": self.context_window, "max_tokens": self.max_new_tokens}
-        settings["api_key"] = self.api_key and self.api_key.get_secret_value()
+        # llama.cpp writes "the model's own window" as 0.
+        settings |= {"n_ctx": self.context_window or None, "max_tokens": self.max_new_tokens}
+        settings["verbose"] = self.verbose or None
+        settings["api_key"] = revealed(self.api_key)
         # A copy or a serialised LLM has the default written out, so the default cannot count as a second value.
         settings["overflow"] = None if self.overflow == "trim" else self.overflow
-        return {"overflow": "trim"} | merged(settings, self.generate_kwargs, self.model_kwargs)
+        defaults: dict[str, Any] = {"overflow": "trim"}
+        return defaults | merged(settings, self.generate_kwargs, self.model_kwargs)
 
     @classmethod
     def class_name(cls) -> str:
@@ -77,6 +92,7 @@ class LlamaCPP(FunctionCallingLLM):
 
     @property
     def core(self) -> Model:
+        """The Model behind it."""
         self._core = self._core.following(self._settings(), lambda: Model(**self._settings()))
         return self._core.model
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import replace
 from itertools import takewhile
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from llama_index.core.base.llms.types import ChatMessage
+from llama_index.core.llms import LLM
 from llama_index.core.memory import BaseMemory
 from llama_index.core.utils import get_tokenizer
 from pydantic import Base64Bytes, BeforeValidator, Field, PlainSerializer, PrivateAttr, TypeAdapter, model_validator
@@ -18,12 +19,16 @@ from turnchain.llamaindex.links import ambient, issue, link_of
 from turnchain.llamaindex.llm import LlamaCPP
 from turnchain.llamaindex.remembering import RecallField, SummaryField, no_writer
 from turnchain.messages.history import History
+from turnchain.messages.kinds import Messages
 from turnchain.model.options import reply_reserve
 from turnchain.trimming.edits import Edits
 from turnchain.trimming.protection import Protected
 from turnchain.trimming.rule import Remembering, Summary
 from turnchain.trimming.trim import trim
 from turnchain.trimming.window import Window
+
+if TYPE_CHECKING:
+    from turnchain.store import Store
 
 # Room for the markup around an engine's system prompt, and for the text of its longest template.
 _MARKUP_TOKENS, _TEMPLATE_TOKENS = 16, 130
@@ -36,6 +41,17 @@ def _open_store(url: str) -> Any:
     from turnchain.store import Store
 
     return Store(url)
+
+
+class MemorySettings(Remembering, total=False):
+    """HistoryMemory's fields describe them."""
+
+    token_limit: int | None
+    context_share: float
+    step: float | None
+    shorten: bool
+    store: "Store | str | None"
+    name: str | None
 
 
 class HistoryMemory(BaseMemory):
@@ -76,8 +92,11 @@ class HistoryMemory(BaseMemory):
         return "HistoryMemory"
 
     @classmethod
-    def from_defaults(cls, chat_history: Any = None, llm: Any = None, **kwargs: Any) -> "HistoryMemory":
+    def from_defaults(  # type: ignore[override]
+        cls, chat_history: Messages = None, llm: LLM | None = None, **settings: Unpack[MemorySettings]
+    ) -> "HistoryMemory":
         """`chat_history` is anything that History.of takes. With a `store`, it seeds a name that is still empty."""
+        kwargs: dict[str, Any] = dict(settings)
         if unknown := kwargs.keys() - cls.model_fields.keys():
             raise SettingError(f"HistoryMemory has no setting {', '.join(sorted(unknown))}.")
         if llm is not None and not isinstance(llm, LlamaCPP):
@@ -147,8 +166,7 @@ class HistoryMemory(BaseMemory):
 
     def _window(self, history: History, question: str | None, taken: int) -> Window:
         # Agents pass `input` too, but after they have put it. Engines that retrieve ask before.
-        is_asked = bool(history.tip.last_user) and history[-1].role in ("user", "tool")
-        is_asked = is_asked and question in (None, history[history.tip.last_user - 1].content)
+        is_asked = _awaits_answer(history, question)
         budget = self._budget(taken, leaves_room_for_passages=question is not None and not is_asked)
         if is_asked:
             return self._trimmed(history, budget)
@@ -177,12 +195,14 @@ class HistoryMemory(BaseMemory):
         return max(budget, 0)
 
     def get_all(self) -> list[ChatMessage]:
+        """Every message, untrimmed."""
         return self.current().to_llamaindex()
 
     def put(self, message: ChatMessage) -> None:
         self.put_messages([message])
 
     def put_messages(self, messages: list[ChatMessage]) -> None:
+        """Add to the turn under way. A turn joins the conversation, and the store, with its answer."""
         if messages:
             turn = self.ledger.put(list(History.raw(messages)), list(map(link_of, messages)), ambient.get())
             ambient.set(None if turn.is_over else turn)
@@ -193,12 +213,21 @@ class HistoryMemory(BaseMemory):
     async def aput_messages(self, messages: list[ChatMessage]) -> None:
         await _in_a_thread(self.put_messages, messages)
 
-    def set(self, messages: list[ChatMessage]) -> None:
+    def set(self, messages: Messages) -> None:
+        """Replace the conversation."""
         self.ledger.replace(History.of(messages), ambient.get())
 
     def reset(self) -> None:
         """Empty the memory. In a store this is a rewind; `store.delete` removes the text."""
         self.set([])
+
+
+def _awaits_answer(history: History, question: str | None) -> bool:
+    """Whether `history` ends inside a turn, and that turn is about `question`, if one is given."""
+    last_question = history.last_question
+    if last_question is None or history[-1].role not in ("user", "tool"):
+        return False
+    return question is None or question == last_question.content
 
 
 async def _in_a_thread(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

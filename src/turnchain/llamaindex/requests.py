@@ -47,9 +47,10 @@ class Call:
         if not (turn := self.turn):
             yield
             return
-        turn.awaits_answer, turn.has_failed, source = True, False, self.window.source
-        if turn.question is None and source.tip.last_user > len(turn.base):
-            turn.announced = source[source.tip.last_user - 1].content
+        turn.awaits_answer, turn.has_failed = True, False
+        source = self.window.source
+        if turn.question is None and source.last_question and source.tip.last_user > len(turn.base):
+            turn.announced = source.last_question.content
         try:
             yield
         except (Exception, asyncio.CancelledError, KeyboardInterrupt):

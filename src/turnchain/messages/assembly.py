@@ -9,10 +9,11 @@ from typing import Any
 from turnchain.errors import ConversationWarning, ImageError, MessageError
 from turnchain.messages.convert import message_fields
 from turnchain.messages.history import History, one_system, read
+from turnchain.messages.kinds import Messages
 from turnchain.messages.message import Message
 
 
-def assemble(*inputs: Any) -> History:
+def assemble(*inputs: object) -> History:
     """Put inputs in argument order: text and other objects become user turns, lists are spliced, None is skipped."""
     history = History()
     for number, value in enumerate(inputs, 1):
@@ -26,7 +27,7 @@ def assemble(*inputs: Any) -> History:
     return history
 
 
-def pin(value: Any) -> History:
+def pin(value: Messages) -> History:
     """Mark messages that trimming must keep, such as few-shot examples."""
     return History([replace(message, pinned=True) for message in assemble(value)])
 

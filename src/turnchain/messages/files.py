@@ -1,21 +1,26 @@
 """Finds the conversations in a file, whatever wrote it. Files are data: nothing they name is imported or run."""
 
+import io
 import json
 import os
 import re
 import shutil
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from turnchain.errors import ImageError, LimitError, MessageError, SnapshotError
-from turnchain.messages import canonical, snapshot
+from turnchain.messages import canonical, readers, snapshot
 from turnchain.messages.chain import EMPTY, Link
 from turnchain.messages.convert import message_fields, read_message
 from turnchain.messages.message import Message
+from turnchain.messages.readers import sharegpt
 
 _NEXT_VALUE = re.compile(r"\S")
+_ZIP, _EXPORTED = b"PK\x03\x04", re.compile(r"(.*/)?conversations(-\d+)?\.json")
 
 
 def _documents(data: str | bytes) -> Iterator[Any]:
@@ -48,14 +53,32 @@ def load(path: str | os.PathLike[str], choice: str | int | None) -> Link:
         # A pipe has no size.
         data = file.read((size or snapshot.MAX_BYTES) + 1)
     try:
-        return _read(_choose(_conversations(list(_documents(data))), choice))
+        documents = _exported(data) if data.startswith(_ZIP) else list(_documents(data))
+        return _read(_choose(_conversations(documents), choice))
     except SnapshotError as error:
         raise type(error)(f"{os.fspath(path)}: {error}") from error
+    except (MessageError, ImageError) as error:
+        raise SnapshotError(f"{os.fspath(path)}: {error}") from error
+
+
+def _exported(data: bytes) -> list[Any]:
+    """ChatGPT and Claude send their exports as a ZIP archive."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            names = sorted(filter(_EXPORTED.fullmatch, archive.namelist()))
+            snapshot.check_size(sum(archive.getinfo(name).file_size for name in names))
+            lists = [single_document(archive.read(name)) for name in names]
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise SnapshotError(f"The ZIP archive cannot be read: {error}.") from error
+    if not lists or not all(isinstance(one, list) for one in lists):
+        raise SnapshotError("The ZIP archive holds no conversations.json with a list of conversations.")
+    return [[conversation for one in lists for conversation in one]]
 
 
 def is_ours(path: str | os.PathLike[str]) -> bool:
     """Whether `save` would leave the file in the format that it has."""
-    documents = list(_documents(Path(path).read_bytes()))
+    data = Path(path).read_bytes()
+    documents = [] if data.startswith(_ZIP) else list(_documents(data))
     return len(documents) == 1 and isinstance(documents[0], dict) and "turnchain_file" in documents[0]
 
 
@@ -64,7 +87,7 @@ def _conversations(documents: list[Any]) -> dict[str, Any]:
         raise SnapshotError("The file is empty.")
     document = documents[0] if len(documents) == 1 and message_fields(documents[0]) is None else documents
     if isinstance(document, list):
-        if not document or any(message_fields(item) is not None for item in document):
+        if not document or any(message_fields(item) is not None or sharegpt.is_turn(item) for item in document):
             return {"0": document}
         return {str(number): item for number, item in enumerate(document)}
     store = document.get("chat_store", document) if isinstance(document, dict) else None
@@ -81,8 +104,16 @@ def _choose(conversations: dict[str, Any], choice: str | int | None) -> Any:
         return conversations[str(choice)]
     if isinstance(choice, int) and 0 <= choice < len(keys):
         return conversations[keys[choice]]
-    listed = ", ".join(map(repr, keys[:10])) + (", ..." if len(keys) > 10 else "")
-    problem = f"It holds {len(keys)} conversations" if choice is None else f"It has no conversation {choice!r}"
+    titles = {key: readers.title_of(conversation) for key, conversation in conversations.items()}
+    titled = [key for key in keys if choice is not None and titles[key] == choice]
+    if len(titled) == 1:
+        return conversations[titled[0]]
+    if titled:
+        keys, problem = titled, f"It holds {len(titled)} conversations titled {choice!r}"
+    else:
+        problem = f"It holds {len(keys)} conversations" if choice is None else f"It has no conversation {choice!r}"
+    shown = (f"{key} {titles[key]!r}" if titles[key] else repr(key) for key in keys[:10])
+    listed = ", ".join(shown) + (", ..." if len(keys) > 10 else "")
     raise SnapshotError(f"{problem}. Choose one with conversation= (--conversation): {listed}.")
 
 
@@ -93,17 +124,7 @@ def _read(conversation: Any) -> Link:
             return snapshot.read_with_marks(conversation)
         if "schema_version" in conversation:
             return snapshot.read(conversation)
-        # An OpenAI batch line holds its request under "body", and a dumped LangChain value under "kwargs".
-        body = next(
-            (conversation[k] for k in ("body", "kwargs") if isinstance(conversation.get(k), dict)), conversation
-        )
-        system = body.get("system") or body.get("system_prompt")
-        conversation = body.get("messages", body.get("conversations"))
-        if system and isinstance(conversation, list):
-            conversation = [("system", system), *conversation]
-    if not isinstance(conversation, list):
-        raise SnapshotError("It holds no list of messages. docs/formats.md lists the formats that load.")
-    for index, item in enumerate(conversation):
+    for index, item in enumerate(readers.messages_in(conversation)):
         try:
             tip = tip.then(_message(item))
         except (MessageError, ImageError) as error:

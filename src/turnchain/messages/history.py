@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Unpack, overload
 
 from turnchain.errors import ImageError, LimitError, MessageError, PartialReplyError, SystemPromptError
 from turnchain.messages import export, files, snapshot
@@ -11,6 +11,7 @@ from turnchain.messages.chain import EMPTY, Link
 from turnchain.messages.convert import ROLE_NAMES, message_fields, read_message
 from turnchain.messages.display import Bars, Drawable
 from turnchain.messages.indices import Indices
+from turnchain.messages.kinds import MessageFields, Messages
 from turnchain.messages.message import Message
 
 
@@ -30,7 +31,7 @@ class History(Sequence[Message], Drawable):
     tip: Link
     heads: tuple[Head, ...]
 
-    def __init__(self, messages: Any = None) -> None:
+    def __init__(self, messages: Messages = None) -> None:
         found = read(messages)
         self.tip, self.heads = found.tip, found.heads
         if not _is_saved(messages):
@@ -43,12 +44,12 @@ class History(Sequence[Message], Drawable):
         return history
 
     @classmethod
-    def of(cls, value: Any) -> "History":
+    def of(cls, value: Messages) -> "History":
         """Read strings, (role, text) pairs, OpenAI dicts, either framework's messages, or any step's output."""
         return value if isinstance(value, History) else cls(value)
 
     @classmethod
-    def raw(cls, value: Any) -> "History":
+    def raw(cls, value: Messages) -> "History":
         """Like `of`, but system messages may stand anywhere."""
         return read(value)
 
@@ -64,7 +65,14 @@ class History(Sequence[Message], Drawable):
         moved = (head._replace(start=head.start + len(self)) for head in other.heads)
         return History.at(self.tip.join(other.tip), (*self.heads, *moved))
 
-    def append(self, role: Any, content: str | None = None, *, allow_partial: bool = False, **fields: Any) -> "History":
+    def append(
+        self,
+        role: Messages,
+        content: str | None = None,
+        *,
+        allow_partial: bool = False,
+        **fields: Unpack[MessageFields],
+    ) -> "History":
         """A longer history. Takes a role and its text, a message, or a `Reply` (whose turn is completed)."""
         if isinstance(role, str):
             if content is None and not fields:
@@ -86,13 +94,13 @@ class History(Sequence[Message], Drawable):
                 )
         return History.at(self.tip.join(one_system(self.tip, added)), self.heads)
 
-    def __add__(self, other: Any) -> "History":
+    def __add__(self, other: Messages) -> "History":
         if hasattr(other, "turn"):
             return self.append(other)
         one_system(self.tip, (added := read(other)).tip)
         return self.joined(added)
 
-    def __radd__(self, other: Any) -> "History":
+    def __radd__(self, other: Messages) -> "History":
         return History.of(other) + self
 
     def without(self, dropped: Indices) -> "History":
@@ -115,12 +123,18 @@ class History(Sequence[Message], Drawable):
         """The text of the opening system message."""
         return self[0].content if self.tip.last_system and self[0].role == "system" else None
 
+    @property
+    def last_question(self) -> Message | None:
+        """The latest message from the user."""
+        return self[self.tip.last_user - 1] if self.tip.last_user else None
+
     def to_json(self, *, portable: bool = False) -> str:
         """The bare snapshot. `portable=True` refuses what the comfyui-llamacpp pack would refuse."""
         return snapshot.write(self.tip, portable=portable)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "History":
+        """Read what `to_json` wrote."""
         return cls.at(snapshot.read(files.single_document(text)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -129,7 +143,7 @@ class History(Sequence[Message], Drawable):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], conversation: str | int | None = None) -> "History":
-        """Read a conversation file of any known format. `conversation` picks one, by key or number, from several."""
+        """Read a conversation file of any known format. `conversation` picks one, by key, number or title."""
         return cls.at(files.load(path, conversation))
 
     def to_document(self) -> dict[str, Any]:
@@ -137,12 +151,15 @@ class History(Sequence[Message], Drawable):
         return dict(files.single_document(snapshot.write_with_marks(self.tip)))
 
     def to_openai(self) -> list[dict[str, Any]]:
+        """The messages as OpenAI's dicts."""
         return [export.to_openai(message) for message in self]
 
     def to_langchain(self) -> list[Any]:
+        """The messages as LangChain's, with their marks."""
         return export.to_langchain(self)
 
     def to_llamaindex(self) -> list[Any]:
+        """The messages as LlamaIndex's, with their marks."""
         return export.to_llamaindex(self)
 
     def bars(self) -> Bars:

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
-from turnchain.engines.model_files import HUB, locate
+from turnchain.engines.files import check_exists
+from turnchain.engines.progress import Reporting
 from turnchain.engines.protocol import EmbeddingEngine, Vector
 from turnchain.engines.settings import LocalSettings, ServerSettings
 from turnchain.errors import LimitError, ModelClosedError, SettingError, needs_extra
@@ -36,12 +37,13 @@ class Embedder:
         n_ctx: int | None = None,
         n_threads: int | None = None,
         n_gpu_layers: int | None = None,
+        progress: Reporting = None,
         model: str | None = None,
         api_key: str | None = None,
         timeout: float | None = None,
     ) -> None:
         local: dict[str, Any] = {"model_path": model_path, "n_ctx": n_ctx, "n_threads": n_threads}
-        local["n_gpu_layers"] = n_gpu_layers
+        local |= {"n_gpu_layers": n_gpu_layers, "progress": progress}
         remote: dict[str, Any] = {"base_url": base_url, "model": model, "api_key": api_key, "timeout": timeout}
         local, remote = ({name: value for name, value in some.items() if value is not None} for some in (local, remote))
         if (model_path is None) == (base_url is None):
@@ -53,8 +55,8 @@ class Embedder:
         check_text(query_prefix, "query_prefix")
         check_text(document_prefix, "document_prefix")
         self._settings = LocalSettings(**local) if local else ServerSettings(**remote)
-        if model_path is not None and not os.fspath(model_path).startswith(HUB):
-            locate(model_path)
+        if model_path is not None:
+            check_exists(model_path)
         self._query_prefix, self._document_prefix, self._overflow = query_prefix, document_prefix, overflow
         self._given: dict[str, Any] = {**local, **remote, "overflow": overflow}
         self._given |= {"query_prefix": query_prefix, "document_prefix": document_prefix}
@@ -68,6 +70,7 @@ class Embedder:
         return self._embed(list(texts), self._document_prefix)
 
     def embed_query(self, text: str) -> Vector:
+        """The vector of a question."""
         return self._embed([text], self._query_prefix)[0]
 
     def _embed(self, texts: list[str], prefix: str) -> list[Vector]:
@@ -109,8 +112,8 @@ class Embedder:
         self.close()
 
     def to_dict(self) -> dict[str, Any]:
-        """The arguments that make it again, less any `api_key`."""
-        given = {name: value for name, value in self._given.items() if name != "api_key"}
+        """The arguments that make it again, less any `api_key` and `progress`."""
+        given = {name: value for name, value in self._given.items() if name not in ("api_key", "progress")}
         return given | ({"model_path": os.fspath(given["model_path"])} if "model_path" in given else {})
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
-from turnchain.engines.model_files import HUB, locate
+from turnchain.engines.files import check_exists
+from turnchain.engines.progress import show_log
 from turnchain.engines.protocol import Engine, Facts
 from turnchain.engines.settings import LocalSettings, ServerSettings
 from turnchain.errors import (
@@ -21,13 +22,15 @@ from turnchain.errors import (
     needs_extra,
 )
 from turnchain.messages.history import History
+from turnchain.messages.kinds import Messages, Tool
 from turnchain.messages.receipt import Receipt
 from turnchain.model import foresight, replay
 from turnchain.model.fitting import Fitted
-from turnchain.model.options import Defaults, Options, merged, reply_reserve
+from turnchain.model.options import Defaults, Options, WithSchema, WithTools, merged, reply_reserve
 from turnchain.model.reply import Reply
 from turnchain.model.request import Request
 from turnchain.model.run import Run
+from turnchain.model.settings import Settings
 from turnchain.model.streams import AsyncStream, Stream
 from turnchain.model.summaries import ModelWriter, Pause
 from turnchain.trimming.counters import Count
@@ -36,12 +39,13 @@ from turnchain.trimming.rule import Drop, Recall, Summary, read_rule
 from turnchain.trimming.trim import fit
 from turnchain.trimming.window import Window
 
+T = TypeVar("T")
 _DEFAULTABLE = frozenset(Defaults.__annotations__)
 
 
 @dataclass(frozen=True)
 class Budget:
-    """None stands for what a server would not tell."""
+    """Whether a request fits the window. None stands for what a server would not tell."""
 
     input_tokens: int | None
     max_tokens: int
@@ -59,18 +63,23 @@ class Budget:
 
 
 class Model:
-    """Give `model_path` (a GGUF file, or hf://owner/repository/file.gguf) or `base_url` (a llama-server).
+    """A llama.cpp chat model, in this process (`model_path`) or on a llama-server (`base_url`).
 
+    `model_path` is a GGUF file, its folder, hf://owner/repository:Q4_K_M, ollama://name or lmstudio://name.
     Other keywords are the engine's settings and defaults for each request; docs/model.md lists them. Nothing is loaded
     until it is needed, and any number of threads and tasks may share one Model.
     """
 
     def __init__(
-        self, model_path: str | os.PathLike[str] | None = None, *, base_url: str | None = None, **settings: Any
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        *,
+        base_url: str | None = None,
+        **settings: Unpack[Settings],
     ) -> None:
         if (model_path is None) == (base_url is None):
             raise SettingError("Give either model_path (a GGUF file) or base_url (a llama-server).")
-        given = {"model_path": model_path, "base_url": base_url, **settings}
+        given: dict[str, Any] = {"model_path": model_path, "base_url": base_url, **settings}
         self._given = given = {name: value for name, value in given.items() if value is not None}
         self.defaults = {name: given[name] for name in _DEFAULTABLE & given.keys()}
         kind = LocalSettings if base_url is None else ServerSettings
@@ -81,8 +90,10 @@ class Model:
             **{n: v for n, v in given.items() if n not in _DEFAULTABLE}
         )
         Request.read(History(), self.defaults)
-        if model_path is not None and not os.fspath(model_path).startswith(HUB):
-            locate(model_path)
+        if model_path is not None:
+            check_exists(model_path)
+        if self.settings.verbose:
+            show_log()
         self._engine: Engine | None = None
         self._lock, self._closed = threading.Lock(), False
         self._pause = Pause()
@@ -100,13 +111,15 @@ class Model:
 
     @property
     def facts(self) -> Facts:
+        """What the model can do: see images, think, and call tools in a format of its own."""
         return self.engine().facts()
 
     @property
     def context_limit(self) -> int | None:
+        """The window, in tokens. None if a server does not tell it."""
         return self.facts.context_limit
 
-    def _request(self, prompt: Any, options: Mapping[str, Any]) -> Request:
+    def _request(self, prompt: Messages, options: Mapping[str, Any]) -> Request:
         options = self.defaults | merged(options)
         if "template_options" in self.defaults:
             options["template_options"] = {**self.defaults["template_options"], **options["template_options"]}
@@ -123,17 +136,21 @@ class Model:
     def _count(self, request: Request, kept: History) -> int:
         return request.count(self.engine(), kept)
 
-    def count(self, messages: Any, tools: Sequence[Any] | None = None, **options: Any) -> int:
+    def count(self, messages: Messages, tools: Sequence[Tool] | None = None, **options: Unpack[WithSchema]) -> int:
         """The tokens that the engine evaluates for this request: template, tools and images included."""
         request = self._request(messages, {"tools": tools, **options})
         return request.count(self.engine(), request.window.history)
 
-    def render(self, messages: Any, tools: Sequence[Any] | None = None, **options: Any) -> str:
+    def render(self, messages: Messages, tools: Sequence[Tool] | None = None, **options: Unpack[WithSchema]) -> str:
         """The prompt's text, as the model gets it. It takes the options of `generate`, and trims nothing."""
         request = self._request(messages, {"tools": tools, **options})
         return self.engine().render(request.prompt(self.engine(), request.window.history))
 
-    def budget(self, messages: Any, max_tokens: int | None = None, **options: Any) -> Budget:
+    @overload
+    def budget(self, messages: Messages, **options: Unpack[Options]) -> Budget: ...
+    @overload
+    def budget(self, messages: Messages, reply_tokens: int | None, /, **options: Unpack[Options]) -> Budget: ...
+    def budget(self, messages: Messages, max_tokens: int | None = None, **options: Any) -> Budget:  # type: ignore[misc]
         """Whether the request fits: `input_tokens + max_tokens <= context_limit`."""
         request = self._request(messages, {"max_tokens": max_tokens, **options})
         try:
@@ -153,9 +170,9 @@ class Model:
 
     def trim(
         self,
-        messages: Any,
+        messages: Messages,
         reserve: int | None = None,
-        tools: Sequence[Any] | None = None,
+        tools: Sequence[Tool] | None = None,
         *,
         drop: Drop = "oldest",
         protect: bool = True,
@@ -164,7 +181,7 @@ class Model:
         shorten: bool = True,
         recall: int | Recall | None = None,
         summary: int | Summary | None = None,
-        **options: Any,
+        **options: Unpack[WithSchema],
     ) -> Window:
         """Trim to the window less `reserve` for the reply, or to `budget`. Other options are the coming request's."""
         window, budget, count = self._fitting(messages, reserve, {"tools": tools, **options}, budget)
@@ -174,7 +191,7 @@ class Model:
 
     def fit_passages(
         self,
-        messages: Any,
+        messages: Messages,
         passages: Iterable[Any],
         reserve: int | None = None,
         *,
@@ -182,7 +199,7 @@ class Model:
         template: str = TEMPLATE,
         recall: int | Recall | None = None,
         summary: int | Summary | None = None,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> Window:
         """Trim, and put as many `passages` (best first) as fit before the current question."""
         window, budget, count = self._fitting(messages, reserve, options)
@@ -193,14 +210,14 @@ class Model:
         return ModelWriter(self.engine, self.defaults, source, pause)
 
     def _fitting(
-        self, messages: Any, reserve: int | None, options: Mapping[str, Any], budget: int | None = None
+        self, messages: Messages, reserve: int | None, options: Mapping[str, Any], budget: int | None = None
     ) -> tuple[Window, int, Count]:
         request = self._request(messages, options)
         if budget is None:
             budget = self.prompt_budget(request.sampling["max_tokens"] if reserve is None else reserve)
         return request.window, budget, partial(self._count, request)
 
-    def _run(self, prompt: Any, options: Mapping[str, Any], *, streamed: bool = False) -> Run:
+    def _run(self, prompt: Messages, options: Mapping[str, Any], *, streamed: bool = False) -> Run:
         request = self._request(prompt, options)
         if problem := request.miswiring():
             warnings.warn(problem, ConversationWarning, stacklevel=3)
@@ -215,23 +232,53 @@ class Model:
             earlier.end()
             foresight.summarise_ahead(fitted, engine, reply.history, pause, self.summary_writer(reply.history, pause))
 
-    def generate(self, prompt: Any, **options: Unpack[Options]) -> Reply:
+    @overload
+    def generate(self, prompt: Messages, *, schema: type[T], **options: Unpack[WithTools]) -> Reply[T]: ...
+    @overload
+    def generate(self, prompt: Messages, **options: Unpack[Options]) -> Reply: ...
+    def generate(self, prompt: Messages, **options: Any) -> Reply:
         """Answer `prompt`: a question (after `history`, if given), or a whole conversation or window."""
         return self._run(prompt, options).wait()
 
-    async def agenerate(self, prompt: Any, **options: Unpack[Options]) -> Reply:
+    @overload
+    async def agenerate(self, prompt: Messages, *, schema: type[T], **options: Unpack[WithTools]) -> Reply[T]: ...
+    @overload
+    async def agenerate(self, prompt: Messages, **options: Unpack[Options]) -> Reply: ...
+    async def agenerate(self, prompt: Messages, **options: Any) -> Reply:
+        """Like `generate`. Cancelling the task stops the model."""
         async with AsyncStream(self._run(prompt, options)) as stream:
             return [chunk.reply async for chunk in stream if chunk.reply][-1]
 
-    def stream(self, prompt: Any, **options: Unpack[Options]) -> Stream:
+    def stream(self, prompt: Messages, **options: Unpack[Options]) -> Stream:
+        """The reply in chunks, as it is written. The last chunk, and the stream, hold the whole `reply`."""
         return Stream(self._run(prompt, options, streamed=True))
 
-    def astream(self, prompt: Any, **options: Unpack[Options]) -> AsyncStream:
+    def astream(self, prompt: Messages, **options: Unpack[Options]) -> AsyncStream:
+        """Like `stream`, for `async for`."""
         return AsyncStream(self._run(prompt, options, streamed=True))
 
+    @overload
     def batch(
-        self, prompts: Iterable[Any], *, return_exceptions: bool = False, **options: Unpack[Options]
-    ) -> list[Any]:
+        self,
+        prompts: Iterable[Messages],
+        *,
+        schema: type[T],
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[WithTools],
+    ) -> list[Reply[T]]: ...
+    @overload
+    def batch(
+        self, prompts: Iterable[Messages], *, return_exceptions: Literal[False] = False, **options: Unpack[Options]
+    ) -> list[Reply]: ...
+    @overload
+    def batch(
+        self, prompts: Iterable[Messages], *, schema: type[T], return_exceptions: bool, **options: Unpack[WithTools]
+    ) -> list[Reply[T] | TurnchainError]: ...
+    @overload
+    def batch(
+        self, prompts: Iterable[Messages], *, return_exceptions: bool, **options: Unpack[Options]
+    ) -> list[Reply | TurnchainError]: ...
+    def batch(self, prompts: Iterable[Messages], *, return_exceptions: bool = False, **options: Any) -> list[Any]:
         """Answer many prompts together, in order. With `return_exceptions`, a failure takes its prompt's place."""
         if isinstance(prompts, str | History):
             raise SettingError("batch takes a list of prompts. For one prompt or conversation, use generate.")
@@ -265,10 +312,10 @@ class Model:
                     run.cancel()
         return replies
 
-    def replay(self, receipt: Mapping[str, Any] | str, history: Any, **inputs: Any) -> Reply:
+    def replay(self, receipt: Mapping[str, Any] | str, history: Messages, **inputs: Unpack[replay.Inputs]) -> Reply:
         """Make a reply again from its receipt and any history that holds its turn. ReplayError names what differs."""
         receipt = Receipt.of(receipt)
-        request = replay.request_from(receipt, History.raw(history), inputs, self.defaults)
+        request = replay.request_from(receipt, History.raw(history), dict(inputs), self.defaults)
         replay.check_model(receipt, self.engine().identity())
         runtime = str(receipt.model.get("runtime"))
         reply = Run(request, lambda: self.engine().for_replay(runtime), streamed=False).wait()

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from turnchain.engines.images import Image
 from turnchain.engines.sampling import Sampling
 from turnchain.errors import SettingError
+from turnchain.messages.kinds import Messages, Schema, Tool
 from turnchain.messages.message import check_text
 
 Overflow = Literal["error", "trim"]
@@ -28,22 +30,44 @@ class Defaults(Sampling, total=False):
     """The options that a Model may also be given, for all its requests."""
 
     grammar: str | None
+    """GBNF text that the reply must follow."""
     template_options: Mapping[str, Any] | None
+    """Variables for the chat template, such as enable_thinking."""
     overflow: Overflow | None
+    """Whether a prompt that does not fit is an error, which is the default, or is trimmed."""
 
 
-class Options(Defaults, total=False):
-    """What `generate` and its kin take. docs/model.md describes each."""
+class Asking(Defaults, total=False):
+    """All options but `tools` and `schema`, which some methods take as arguments of their own."""
 
-    history: Any
+    history: Messages
+    """What comes before the question."""
     system_prompt: str | None
+    """It stays out of the history."""
     profile: Profile | None
-    tools: Sequence[Any] | None
+    """A system prompt, and text around the question."""
     tool_choice: str | None
+    """One of "auto", "none" and "any", or a tool's name."""
     parallel_tool_calls: bool | None
-    schema: Any
-    images: Any
+    """Whether one reply may hold several calls."""
+    images: Image | Sequence[Image] | None
+    """They belong to the current question."""
     conversation: str | None
+    """A name that keeps a conversation on its slot and replica of a server."""
+
+
+class WithTools(Asking, total=False):
+    tools: Sequence[Tool] | None
+    """The tools that the model may call."""
+
+
+class WithSchema(Asking, total=False):
+    schema: Schema | None
+    """The answer is JSON of this shape, and `reply.parsed` holds it."""
+
+
+class Options(WithTools, WithSchema, total=False):
+    """What `generate` and its kin take. None means the default."""
 
 
 def merged(*sources: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,17 @@ T = TypeVar("T")
 
 class Rebuilt(Generic[T]):
     def __init__(self, fields: Any, model: T) -> None:
-        self._fields, self.model = deepcopy(fields), model
+        self._fields, self.model = _copied(fields), model
 
     def following(self, fields: Any, make: Callable[[], T]) -> "Rebuilt[T]":
         """This one while `fields` are as they were, or else a new one. The weights stay shared."""
         return self if fields == self._fields else Rebuilt(fields, make())
+
+
+def _copied(value: Any) -> Any:
+    """A deep copy that keeps functions, since the copy of a method is not equal to it."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    return value if callable(value) else deepcopy(value)

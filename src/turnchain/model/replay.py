@@ -1,12 +1,14 @@
 """Rebuilds a request from its receipt, and names whatever differs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
+from turnchain.engines.images import Image
 from turnchain.errors import ReplayError, SettingError
 from turnchain.messages import canonical, frames
 from turnchain.messages.history import History
+from turnchain.messages.kinds import Schema, Tool
 from turnchain.messages.message import Message
 from turnchain.messages.receipt import Receipt
 from turnchain.model.options import Profile, merged
@@ -16,7 +18,22 @@ from turnchain.trimming.summarising import INSTRUCTION
 from turnchain.trimming.summary import WrittenSummary
 from turnchain.trimming.window import Window
 
-_INPUTS = {"system_prompt", "profile", "context", "summary", "tools", "schema", "grammar", "images", "template_options"}
+
+class Inputs(TypedDict, total=False):
+    """What a request held besides its messages. `replay` needs those that were not kept with the reply."""
+
+    system_prompt: str | None
+    profile: Profile | None
+    context: str | None
+    summary: WrittenSummary | Mapping[str, Any] | None
+    tools: Sequence[Tool] | None
+    schema: Schema | None
+    grammar: str | None
+    images: Image | Sequence[Image] | None
+    template_options: Mapping[str, Any] | None
+
+
+_INPUTS = set(Inputs.__annotations__)
 
 
 def request_from(receipt: Receipt, history: History, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from turnchain.messages.history import History
 from turnchain.messages.message import InvalidCall, Message, ToolCall
@@ -10,17 +12,21 @@ from turnchain.messages.receipt import Receipt, State
 from turnchain.prompt.request import Logprob
 from turnchain.trimming.window import Passage, Window
 
+Parsed = TypeVar("Parsed", covariant=True, default=Any)
+
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class Reply(Generic[Parsed]):
+    """An answer, with its receipt and the history that it makes longer."""
+
     text: str
     thinking: str
     tool_calls: tuple[ToolCall, ...]
     invalid_calls: tuple[InvalidCall, ...] = ()
     """Calls that must not be run, each with the reason."""
     state: State
-    parsed: Any = None
-    """With a schema: the Pydantic object, or the JSON value."""
+    parsed: Parsed = None  # type: ignore[assignment]
+    """With a schema: the Pydantic object, or the JSON value. None for a reply that calls tools instead."""
     logprobs: tuple[Logprob, ...] | None = field(default=None, repr=False)
     """With the option `logprobs`: one for each token written, thinking and markup included."""
     passages: tuple[Passage, ...] = field(default=(), repr=False)
@@ -60,6 +66,7 @@ class Reply:
 
     @property
     def message(self) -> Message:
+        """The answer, as the history holds it."""
         return self.history[-1]
 
     def to_history(self) -> History:

@@ -120,8 +120,8 @@ class Request:
         values: dict[str, Any] = {"question": self.question.to_dict(with_images=False)} if self.question else {}
         values |= {name: [value] if name == "schema" else value for name, value in self._inputs.items()}
         hashes: dict[str, Any] = {name: canonical.digest(value) for name, value in values.items()}
-        source = self.window.source
-        images = source[source.tip.last_user - 1].images if source.tip.last_user else self.images
+        question = self.window.source.last_question
+        images = question.images if question else self.images
         return hashes | ({"images": list(map(canonical.digest, images))} if images else {})
 
     @property

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Self
 
 from turnchain.engines.protocol import Engine, Outcome
+from turnchain.messages.receipt import Receipt
 from turnchain.model.finishing import finish
 from turnchain.model.fitting import Fitted, fit
 from turnchain.model.reply import Reply
@@ -105,6 +106,12 @@ class Run:
                 assert self._end
                 fitted, engine = self._fitted, self._engine
                 self._reply = reply = finish(fitted, self.deltas, self._end, self._identity, self._times)
+                _log_reply(reply.receipt)
                 if self._afterwards and reply.state != "cancelled":
                     self._afterwards(fitted, engine, reply)
             return self._reply
+
+
+def _log_reply(receipt: Receipt) -> None:
+    counts = receipt.input_tokens, receipt.cached_tokens, receipt.output_tokens
+    _log.info("%s prompt tokens, %s of them cached; %s written; %.2f s", *counts, receipt.timings["total_s"])

@@ -14,6 +14,7 @@ from sqlalchemy import Connection, delete, insert, select, union, update
 from turnchain.errors import ConflictError, IntegrityError, SettingError, StoreError, UnknownConversationError
 from turnchain.messages import commits
 from turnchain.messages.history import History
+from turnchain.messages.kinds import Messages
 from turnchain.store import rows, schema
 from turnchain.store.database import Database, read_url
 from turnchain.store.schema import former_heads, heads, messages
@@ -78,7 +79,7 @@ class Store:
             _move(connection, name, head, rows.write(connection, head and head.message, whole, _length(head)))
         return whole
 
-    def save(self, name: str, history: Any) -> History:
+    def save(self, name: str, history: Messages) -> History:
         """Write the messages that are new. ConflictError unless `history` starts with all that `name` holds."""
         history = History.of(history)
         with self._database.writing(_checked(name)) as connection:
@@ -92,7 +93,7 @@ class Store:
             _move(connection, name, head, rows.write(connection, head and head.message, history, _length(head)))
         return History.of(history).as_loaded(name)
 
-    def append(self, name: str, turn: Any) -> History:
+    def append(self, name: str, turn: Messages) -> History:
         """Add messages after whatever `name` holds by then, in one transaction. Gives the whole history."""
         with self._database.writing(_checked(name)) as connection:
             head = _head(connection, name)

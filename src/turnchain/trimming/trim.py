@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from turnchain.errors import ContextOverflowError, SettingError
+from turnchain.messages.kinds import Messages, Tool
 from turnchain.trimming import counters, summarising, writers
-from turnchain.trimming.counters import Count
+from turnchain.trimming.counters import Count, Counter
 from turnchain.trimming.recall.choosing import with_recalled
 from turnchain.trimming.rule import Drop, Recall, Rule, Summary, read_rule
 from turnchain.trimming.search import largest
@@ -19,14 +19,14 @@ _MOST_SET_ASIDE = 2 / 3
 
 
 def trim(
-    messages: Any,
+    messages: Messages,
     max_tokens: int = 4096,
     *,
-    counter: Any = None,
+    counter: Counter | None = None,
     drop: Drop = "oldest",
     protect: bool = True,
     step: float | None = None,
-    tools: Sequence[Any] | None = None,
+    tools: Sequence[Tool] | None = None,
     shorten: bool = True,
     recall: int | Recall | None = None,
     summary: int | Summary | None = None,
@@ -39,10 +39,10 @@ def trim(
     """
     window = Window.of(messages)
     count, model = counters.resolve(counter, tools)
-    choices = {"drop": drop, "protect": protect, "shorten": shorten}
-    return fit(
-        window, max_tokens, count, read_rule(window.rule, model, step=step, recall=recall, summary=summary, **choices)
+    rule = read_rule(
+        window.rule, model, drop=drop, protect=protect, step=step, shorten=shorten, recall=recall, summary=summary
     )
+    return fit(window, max_tokens, count, rule)
 
 
 def fit(window: Window, budget: int, count: Count, rule: Rule) -> Window:

@@ -1,6 +1,7 @@
 """One llama.cpp context: evaluates tokens, and copies, cuts, saves and restores sequences."""
 
 import ctypes
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ Run = tuple[int, int, Sequence[int]]
 """A sequence, a first position, and tokens."""
 # Some projectors attend across a whole image, which must then fit one batch.
 _IMAGE_BATCH = 2048
+# llama.cpp rounds a cache's size up to a multiple of this.
+CELL_UNIT = 256
 # From ggml.h. The bindings do not name them all.
 _GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30}
 
@@ -79,7 +82,9 @@ class Context:
         params.flash_attn_type = -1 if settings.flash_attn is None else int(settings.flash_attn)
         params.rope_freq_base, params.rope_freq_scale = settings.rope_freq_base, settings.rope_freq_scale
         params.type_k, params.type_v = (_GGML_TYPES[name or "f16"] for name in (settings.type_k, settings.type_v))
-        params.kv_unified, params.swa_full, params.no_perf = not lanes, True, True
+        params.kv_unified, params.no_perf = not lanes, True
+        # Sequences that share cells cannot each be packed by `slide`.
+        params.swa_full = settings.swa_full or sequences > 1
         params.abort_callback, params.abort_callback_data = stop.callback, ctypes.addressof(stop.flag)
         if watcher:
             params.cb_eval = watcher
@@ -87,7 +92,7 @@ class Context:
         if not self.handle:
             is_typed = {settings.type_k or "f16", settings.type_v or "f16"} - FLOAT_TYPES
             advice = "Lower n_ctx or parallel" + (", or try another type_k and type_v" if is_typed else "")
-            raise EngineError(f"No room for a cache of {cells:,} tokens ({last_error()}). {advice}.")
+            raise EngineError(f"Out of memory for a cache of {cells:,} tokens ({last_error()}). {advice}.")
         if adapter:
             llama.llama_set_adapters_lora(self.handle, (type(adapter) * 1)(adapter), 1, (ctypes.c_float * 1)(1))
         self.weights, self.sequences, self._lanes = weights, sequences, lanes
@@ -158,9 +163,30 @@ class Context:
         """Let `target` use the cells of `source` before `position`, without copying them."""
         llama.llama_memory_seq_cp(self._memory, source, target, -1, position)
 
-    def is_whole(self, sequence: int) -> bool:
-        """False once a recurrent state or a sliding window has let go of the first token."""
-        return bool(llama.llama_memory_seq_pos_min(self._memory, sequence) == 0)
+    def can_rewind(self, sequence: int, position: int) -> bool:
+        """False once a sliding window has let go of a token that `position` still sees."""
+        first = llama.llama_memory_seq_pos_min(self._memory, sequence)
+        return bool(first == 0 or first < position - self.weights.sliding_window)
+
+    def window_cells(self, sequence: int) -> int:
+        """How many cells a sliding window's layers hold, those that have slid out of sight included."""
+        first = llama.llama_memory_seq_pos_min(self._memory, sequence)
+        return 0 if first < 0 else int(llama.llama_memory_seq_pos_max(self._memory, sequence) + 1 - first)
+
+    def slide(self, sequence: int, more_cells: int) -> bool:
+        """Pack a sliding window's cells at the start, if so many more would pass the end. True if it did.
+
+        llama.cpp would wrap around, and the cells' order, and so the rounding, would depend on earlier requests.
+        """
+        size = math.ceil((self.weights.sliding_window + self.batch_size) / CELL_UNIT) * CELL_UNIT
+        if self.window_cells(sequence) + more_cells <= size:
+            return False
+        only_window = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        state = np.empty(llama.llama_state_seq_get_size_ext(self.handle, sequence, only_window), np.uint8)
+        for copy in (llama.llama_state_seq_get_data_ext, llama.llama_state_seq_set_data_ext):
+            if not copy(self.handle, _pointer(state), len(state), sequence, only_window):
+                raise EngineError(f"llama.cpp could not move a sliding window ({last_error()}).")
+        return True
 
     def clear(self) -> None:
         llama.llama_memory_clear(self._memory, False)

@@ -1,15 +1,18 @@
 """Embeds texts in this process, several short ones to a batch."""
 
+import atexit
 import ctypes
 import threading
+import weakref
 from array import array
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from turnchain.engines.files import locate
 from turnchain.engines.local.context import thread_count
+from turnchain.engines.local.memory import check_gpu
 from turnchain.engines.local.native import last_error, llama, load_model
-from turnchain.engines.model_files import locate
 from turnchain.engines.protocol import Vector
 from turnchain.engines.settings import LocalSettings
 from turnchain.errors import EngineError, ModelClosedError, ModelLoadError
@@ -19,17 +22,27 @@ _DEFAULT_WINDOW = 2048
 # Attention looks at a whole batch, so on a CPU a large one wastes its time on pairs of tokens from different texts.
 _PACKED_ON_CPU = 128
 _MOST_TEXTS = 32
+_open: "weakref.WeakSet[LocalEmbedding]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Contexts must go before their weights, which are freed next."""
+    for embedding in list(_open):
+        embedding.close()
 
 
 class LocalEmbedding:
     def __init__(self, settings: LocalSettings) -> None:
-        path, loading = locate(settings.model_path), llama.llama_model_default_params()
-        loading.n_gpu_layers = settings.n_gpu_layers
-        self._model = model = load_model(self, path, loading)
+        check_gpu(settings)
+        path, loading = locate(settings.model_path, settings.progress), llama.llama_model_default_params()
+        if settings.n_gpu_layers is not None:
+            loading.n_gpu_layers = settings.n_gpu_layers
+        model = load_model(self, path, loading, settings.progress)
         self._vocabulary = llama.llama_model_get_vocab(model)
         self._width: int = llama.llama_model_n_embd_out(model)
         self._window: int = min(settings.n_ctx or _DEFAULT_WINDOW, llama.llama_model_n_ctx_train(model))
-        on_gpu = settings.n_gpu_layers and llama.llama_supports_gpu_offload()
+        on_gpu = loading.n_gpu_layers and llama.llama_supports_gpu_offload()
         self._packed = self._window if on_gpu else min(_PACKED_ON_CPU, self._window)
         params = llama.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = self._window
@@ -40,6 +53,7 @@ class LocalEmbedding:
         if not self._context:
             raise ModelLoadError(f"{path} cannot be set up for embedding ({last_error()}).")
         self._batch, self._lock = llama.llama_batch_ext_init(self._context), threading.Lock()
+        _open.add(self)
         if llama.llama_pooling_type(self._context) in (llama.LLAMA_POOLING_TYPE_NONE, llama.LLAMA_POOLING_TYPE_RANK):
             self.close()
             raise ModelLoadError(f"{path} is not an embedding model: its file names no way to pool a text's tokens.")
@@ -69,13 +83,14 @@ class LocalEmbedding:
         """With the model's own start and end tokens. Markup in the text stays text."""
         data = (text or " ").encode()
         buffer = (ctypes.c_int32 * (3 * len(data) + 8))()
-        count = llama.llama_tokenize(self._vocabulary, data, len(data), buffer, len(buffer), True, False)
+        with self._lock:
+            self._check_open()
+            count = llama.llama_tokenize(self._vocabulary, data, len(data), buffer, len(buffer), True, False)
         return array("i", ctypes.string_at(buffer, 4 * count))
 
     def _evaluate(self, texts: list["array[int]"]) -> list[Vector]:
         context, batch, position = self._context, self._batch, ctypes.c_int32()
-        if not context:
-            raise ModelClosedError("The embedder was closed during this request.")
+        self._check_open()
         llama.llama_memory_clear(llama.llama_get_memory(context), False)
         llama.llama_batch_ext_clear(batch)
         for sequence, tokens in enumerate(texts):
@@ -89,6 +104,10 @@ class LocalEmbedding:
         vectors = np.array([np.ctypeslib.as_array(pointer, (self._width,)) for pointer in pooled])
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return list(vectors.tolist())
+
+    def _check_open(self) -> None:
+        if not self._context:
+            raise ModelClosedError("The embedder was closed during this request.")
 
     def close(self) -> None:
         with self._lock:

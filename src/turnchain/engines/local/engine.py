@@ -6,26 +6,29 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from turnchain.engines.files import find, locate
 from turnchain.engines.local import chunks, kernels
 from turnchain.engines.local.cache import Cache, Disk
 from turnchain.engines.local.chunks import Chunk, Picture
 from turnchain.engines.local.constraint import Grammars
 from turnchain.engines.local.context import Interrupt, thread_count
 from turnchain.engines.local.guesses import Guesser
+from turnchain.engines.local.header import has_tensor
 from turnchain.engines.local.job import Job
-from turnchain.engines.local.native import edition, has_tensor, llama, shared
+from turnchain.engines.local.memory import Sizes, check_gpu
+from turnchain.engines.local.native import edition, llama, shared
 from turnchain.engines.local.pool import Pool
 from turnchain.engines.local.sampler import Sampler
 from turnchain.engines.local.scheduler import Scheduler
 from turnchain.engines.local.sequence import KVSequence
 from turnchain.engines.local.vocabulary import Vocabulary
 from turnchain.engines.local.weights import Fingerprint, Weights
-from turnchain.engines.model_files import locate
+from turnchain.engines.progress import Tracker
 from turnchain.engines.protocol import Facts, Listener, Task
 from turnchain.engines.settings import LocalSettings
 from turnchain.errors import EngineError, ImageError, ModelClosedError, ModelLoadError, TemplateError
@@ -38,20 +41,24 @@ from turnchain.prompt.template import Templates
 if TYPE_CHECKING:
     from turnchain.engines.local.vision import Projector
 
-DEFAULT_WINDOW = 8192
 # What a running reply is expected to need when deciding how many requests fit; the pool grows if it needs more.
 _EXPECTED_REPLY = 512
 
 
 class LocalEngine:
     def __init__(self, settings: LocalSettings) -> None:
-        self._settings, self._path = settings, locate(settings.model_path)
+        check_gpu(settings)
+        files = find(settings.model_path, settings.progress)
+        projector = locate(settings.mmproj_path, settings.progress) if settings.mmproj_path else files.projector
+        adapter = locate(settings.lora_path, settings.progress) if settings.lora_path else None
+        self._name, self._path = files.name, files.model
+        self._paths = [path for path in (files.model, projector, adapter) if path]
         self._edition = edition(self._path)
         self.vocabulary = vocabulary = shared(Vocabulary, self._path)
         source = settings.chat_template or vocabulary.metadata("tokenizer.chat_template")
         if not source:
             raise TemplateError(
-                f"{self._path.name} has no chat template. Use the model's instruct version, or pass its Jinja "
+                f"{self._name} has no chat template. Use the model's instruct version, or pass its Jinja "
                 "template as chat_template= (see chat_template in the maker's tokenizer_config.json)."
             )
         tool_source = None if settings.chat_template else vocabulary.metadata("tokenizer.chat_template.tool_use")
@@ -59,11 +66,15 @@ class LocalEngine:
         self.templates = templates = Templates(source, tool_source, **ends)
         self._encoder = Encoder(vocabulary, templates)
         self._control = frozenset(vocabulary.control.values())
-        self._window = settings.n_ctx or min(vocabulary.trained_length or DEFAULT_WINDOW, DEFAULT_WINDOW)
+        self._sizes, projector_bytes = shared(Sizes, self._path), projector.stat().st_size if projector else 0
+        self._window, layers = self._sizes.fitted(settings, vocabulary.trained_length, projector_bytes)
+        self._settings = replace(
+            settings, model_path=self._path, mmproj_path=projector, lora_path=adapter, n_gpu_layers=layers
+        )
         self._facts = Facts(
             context_limit=self._window,
             sampling=vocabulary.recommended_sampling,
-            vision=settings.mmproj_path is not None,
+            vision=projector is not None,
             thinks=templates.default.thinks,
             native_tools=templates.for_tools.native_tools,
         )
@@ -82,8 +93,7 @@ class LocalEngine:
     @cached_property
     def _identity(self) -> dict[str, str | None]:
         settings = self._decided
-        paths: list[Path] = [self._path, *(locate(path) for path in (settings.mmproj_path, settings.lora_path) if path)]
-        self._fingerprints = [shared(Fingerprint, path) for path in paths]
+        self._fingerprints = [shared(Fingerprint, path) for path in self._paths]
         self._check_file()
         numerics = ["n_gpu_layers", "flash_attn", "rope_freq_base", "rope_freq_scale", "split_mode", "tensor_split"]
         runtime = [
@@ -93,7 +103,7 @@ class LocalEngine:
         ]
         return {
             "engine": "local",
-            "name": self._path.name,
+            "name": self._name,
             "fingerprint": "+".join(fingerprint.text for fingerprint in self._fingerprints),
             "template_sha256": digest(self.templates.default.source),
             "runtime": f"llama-cpp-python {llama.__version__} {digest(runtime)[:12]}{kernels.record(settings)}",
@@ -111,7 +121,9 @@ class LocalEngine:
             if self._closed:
                 raise ModelClosedError("The model is closed. Make a new one.")
             if (name := kernels.record(settings)) not in self._for_replays:
-                self._for_replays[name] = LocalEngine(replace(settings, cache_dir=None, prepare=False))
+                self._for_replays[name] = LocalEngine(
+                    replace(settings, n_ctx=self._window, cache_dir=None, prepare=False)
+                )
             return self._for_replays[name]
 
     def tokenize(self, text: str) -> list[int]:
@@ -178,6 +190,7 @@ class LocalEngine:
             logprobs=sampling["logprobs"],
             prompt_sha256=prompt_sha256,
             listener=listener,
+            track_reading=partial(Tracker, self._settings.progress, "read", "the prompt"),
         )
         self._started().submit(job)
         return lambda: setattr(job, "cancelled", True)
@@ -208,7 +221,7 @@ class LocalEngine:
             thread_count(self._settings),
             self._settings.n_gpu_layers != 0,
         )
-        return shared(Projector, locate(self._settings.mmproj_path), *options)
+        return shared(Projector, Path(self._settings.mmproj_path), *options)
 
     @cached_property
     def _weights(self) -> Weights:

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from turnchain.engines.local.chunks import LONGEST
 from turnchain.engines.local.constraint import Constraint
 from turnchain.engines.local.context import Context
 from turnchain.engines.local.guesses import Guesser
 from turnchain.engines.local.sampler import Sampler, logprob_of
 from turnchain.engines.local.sequence import KVSequence
 from turnchain.engines.local.steps import Company, Phase
+from turnchain.engines.progress import Tracker
 from turnchain.engines.protocol import Listener, Outcome
 from turnchain.messages.receipt import State
 from turnchain.prompt.reader import ReplyReader
@@ -33,6 +35,8 @@ class Job:
     logprobs: int | None
     prompt_sha256: str
     listener: Listener
+    track_reading: Callable[[int], Tracker]
+    """Makes a tracker for so many tokens."""
     phase: Phase = Phase.WAITING
     company: Company = Company.STEPS
     cached: int = 0
@@ -40,6 +44,7 @@ class Job:
     pending: list[int] = field(default_factory=list)
     """Tokens that are part of the reply and not yet evaluated."""
     cancelled: bool = False
+    _reading: Tracker | None = None
     _held: list[Delta] = field(default_factory=list)
     _next_hand_over: float = 0.0
     _decoder: codecs.IncrementalDecoder = field(
@@ -52,6 +57,19 @@ class Job:
 
     def start(self) -> None:
         self.phase, self.cached = Phase.READING, self.sequence.cells
+        if self.sequence.unread > LONGEST:
+            self._reading = self.track_reading(self.sequence.unread)
+
+    def report_reading(self) -> None:
+        if self._reading:
+            self._reading.reach(self.sequence.prompt_cells - self.cached)
+        if not self.sequence.unread:
+            self._end_reading()
+
+    def _end_reading(self) -> None:
+        if self._reading:
+            self._reading.close()
+        self._reading = None
 
     def advance(self, context: Context, row: int) -> None:
         """Choose the next token from the logits at `row`. A failure here ends this job and no other."""
@@ -95,6 +113,7 @@ class Job:
 
     def finish(self, state: State) -> None:
         sequence = self.sequence
+        self._end_reading()
         if delta := self.reader.finish(complete=state == "complete"):
             self._held.append(delta)
         self._hand_over()
@@ -113,5 +132,6 @@ class Job:
 
     def fail(self, error: BaseException) -> None:
         self.phase = Phase.DONE
+        self._end_reading()
         self._hand_over()
         self.listener(error)

@@ -15,6 +15,7 @@ from turnchain.engines.settings import FLOAT_TYPES, CacheType, LocalSettings
 
 # Plain attention holds a score for each head, each token of a batch and each cell.
 _MOST_SCORE_BYTES = 2 * 2**30
+_FULL_CACHE = " swa_full=True"
 _TYPES = "|".join(get_args(CacheType))
 _RECORD = re.compile(rf" flash_attn=(True|False|None) type_k=({_TYPES}) type_v=({_TYPES})\b")
 
@@ -42,7 +43,7 @@ def _suits_plain_attention(settings: LocalSettings, weights: Weights, window: in
 def record(settings: LocalSettings) -> str:
     """For the end of a receipt's `runtime`."""
     text = f" flash_attn={settings.flash_attn} type_k={settings.type_k} type_v={settings.type_v}"
-    return text if settings.exact else f"{text} exact=False"
+    return text + (_FULL_CACHE if settings.swa_full else "") + ("" if settings.exact else " exact=False")
 
 
 def as_recorded(settings: LocalSettings, runtime: str, weights: Weights) -> LocalSettings:
@@ -51,4 +52,5 @@ def as_recorded(settings: LocalSettings, runtime: str, weights: Weights) -> Loca
     flash_attn, type_k, type_v = found.groups() if found else ("None", "f16", "f16")
     choices = {"True": True, "False": False, "None": None if weights.on_gpu else True}
     kernels: dict[str, Any] = {"flash_attn": choices[flash_attn], "type_k": type_k, "type_v": type_v}
-    return replace(settings, exact=True, **kernels)
+    swa_full = (not found or _FULL_CACHE in runtime) if weights.sliding else settings.swa_full
+    return replace(settings, exact=True, swa_full=swa_full, **kernels)

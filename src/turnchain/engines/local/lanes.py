@@ -7,12 +7,11 @@ others and the first token is in the first cell, so a reply in company costs wha
 import math
 from collections.abc import Sequence
 
+from turnchain.engines.local.context import CELL_UNIT
 from turnchain.engines.local.layout import CANNOT_GROW, Layout
 from turnchain.engines.local.sequence import KVSequence
 from turnchain.errors import EngineError
 
-# llama.cpp rounds a lane's length up to a multiple of this.
-_UNIT = 256
 # Copying this many cells takes about as long as reading a token, or as one more pass over the weights.
 _CELLS_A_STEP = 128
 
@@ -74,7 +73,7 @@ class Lanes(Layout):
         """Make at least so many lanes of at least this length, and use up the rest of the memory for more or longer."""
         cells = max(self._grown(length * lanes), length * lanes)
         lanes = min(cells // length, self._parallel)
-        length = min(cells // lanes // _UNIT * _UNIT, _rounded(self._window))
+        length = min(cells // lanes // CELL_UNIT * CELL_UNIT, _rounded(self._window))
         return self._rebuild(length * lanes, lanes)
 
     def _close_gap(self, together: list[KVSequence]) -> None:
@@ -97,4 +96,4 @@ class Lanes(Layout):
 
 
 def _rounded(cells: int) -> int:
-    return math.ceil(cells / _UNIT) * _UNIT
+    return math.ceil(cells / CELL_UNIT) * CELL_UNIT

@@ -1,18 +1,23 @@
 """Starts llama.cpp, keeps its log, and loads model files once per process."""
 
+import atexit
 import ctypes
 import logging
 import os
+import re
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
 import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
 
+from turnchain.engines.files import shards
+from turnchain.engines.progress import Reporting, Tracker
 from turnchain.errors import ModelLoadError
 
 T = TypeVar("T")
@@ -29,6 +34,8 @@ _log = logging.getLogger("turnchain.llama_cpp")
 _errors: deque[str] = deque(maxlen=3)
 _loaded: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 _loading = threading.RLock()
+_to_free: "list[weakref.finalize[Any, Any]]" = []
+_OUT_OF_MEMORY = re.compile(r"(unable to|failed to|cannot) allocate|out of memory|bad_alloc", re.IGNORECASE)
 
 
 def _on_log(level: int, text: bytes, _: Any) -> None:
@@ -58,22 +65,38 @@ def edition(path: Path) -> Hashable:
     return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def shared(kind: Callable[..., T], path: Path, *options: Hashable) -> T:
-    """`kind(path, *options)`, made once for as long as anything holds it and the file stays the same."""
+def shared(kind: Callable[..., T], path: Path, *options: Hashable, **incidental: Any) -> T:
+    """`kind(path, *options)`, made once for as long as anything holds it and the file stays the same.
+
+    `incidental` is passed on too, and makes no difference to the value.
+    """
     key = (kind, edition(path), options)
     with _loading:
         if (value := _loaded.get(key)) is None:
-            value = _loaded[key] = kind(path, *options)
+            value = _loaded[key] = kind(path, *options, **incidental)
         return value
 
 
-def free_with(owner: object, free: Callable[[Any], None], handle: Any) -> None:
-    """Free `handle` when `owner` goes, but not at exit, when a thread may still be using it."""
-    weakref.finalize(owner, free, handle).atexit = False
+def free_with(owner: object, free: Callable[[Any], None], handle: Any, *, at_exit: bool = True) -> None:
+    """Free `handle` when `owner` goes and, with `at_exit`, when the process ends at the latest."""
+    finalizer = weakref.finalize(owner, free, handle)
+    # Python's own exit hook might run while an engine's thread is still working.
+    finalizer.atexit = False
+    if at_exit:
+        with _loading:
+            _to_free[:] = [*(other for other in _to_free if other.alive), finalizer]
 
 
-class _ReadingOptions(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
+@atexit.register
+def _free_all() -> None:
+    """Metal aborts the process if a buffer outlives it. Exit hooks run last to first, so the engines have stopped."""
+    _loaded.clear()
+    for finalizer in reversed(_to_free):
+        if details := finalizer.detach():
+            owner, free, arguments, _ = details
+            free(*arguments)
+            # A daemon thread that goes on then gets an error from llama.cpp, and not a crash.
+            owner.handle = None
 
 
 def reference_switch(context: Any) -> Callable[[bool], None]:
@@ -97,22 +120,30 @@ def reference_switch(context: Any) -> Callable[[bool], None]:
     return (lambda on: use_reference(backend, ctypes.c_bool(on))) if is_cpu(backend) else lambda on: None
 
 
-def has_tensor(path: Path, name: str) -> bool:
-    ggml.gguf_init_from_file.restype, ggml.gguf_find_tensor.restype = ctypes.c_void_p, ctypes.c_int64
-    if not (header := ggml.gguf_init_from_file(os.fsencode(path), _ReadingOptions(True, None))):
-        return False
-    try:
-        return bool(ggml.gguf_find_tensor(ctypes.c_void_p(header), name.encode()) >= 0)
-    finally:
-        ggml.gguf_free(ctypes.c_void_p(header))
-
-
-def load_model(owner: object, path: Path, params: Any) -> Any:
+def load_model(owner: object, path: Path, params: Any, reporting: Reporting = False) -> Any:
+    size = sum(shard.stat().st_size for shard in shards(path) if shard.exists())
     _errors.clear()
-    handle = llama.llama_model_load_from_file(os.fsencode(path), params)
+    with closing(Tracker(reporting, "load", path.name, size)) as tracker:
+
+        def on_progress(share: float, _: Any) -> bool:
+            tracker.reach(round(share * size))
+            return True
+
+        params.progress_callback = llama.llama_progress_callback(on_progress)
+        handle = llama.llama_model_load_from_file(os.fsencode(path), params)
     if not handle:
-        raise ModelLoadError(
-            f"{path} is not a GGUF model that llama.cpp can load ({last_error()}). If it is damaged, download it again."
-        )
-    free_with(owner, llama.llama_model_free, handle)
+        raise ModelLoadError(_why_not_loaded(path, size, last_error()))
+    # A vocabulary holds no buffer, and any thread may be counting with it at exit.
+    free_with(owner, llama.llama_model_free, handle, at_exit=not params.vocab_only)
     return handle
+
+
+def _why_not_loaded(path: Path, size: int, reason: str) -> str:
+    if _OUT_OF_MEMORY.search(reason):
+        return (
+            f"Out of memory while loading {path}, which takes {size / 2**30:.1f} GiB ({reason}). Take a smaller model "
+            "or quantization or, on a GPU, lower n_gpu_layers."
+        )
+    if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
+        return f"{path} is a kind of model that llama-cpp-python {llama.__version__} does not know ({reason})."
+    return f"{path} is not a GGUF model that llama.cpp can load ({reason}). If it is damaged, download it again."

@@ -20,11 +20,13 @@ from turnchain.engines.settings import LocalSettings
 Tokens = tuple[KVSequence, Sequence[int]]
 # Fewer tokens than this are read sooner than a saved conversation that begins with them is restored.
 _WORTH_RESTORING = 16
+_CHECKPOINTS_WITHIN = 1024
 
 
 class Pool:
     def __init__(self, weights: Weights, settings: LocalSettings, window: int, cache: Cache, stop: Interrupt) -> None:
         self._weights, self.exact, self.cache = weights, settings.exact, cache
+        self._slides = weights.sliding and not settings.swa_full
         self.probe = Probe(weights, settings)
         self._shelf = Shelf(cache, exact=settings.exact, restores_exactly=self.probe.restores_exactly)
         kind = Lanes if self.probe.has_lanes else Log
@@ -64,7 +66,9 @@ class Pool:
         self._start(sequence, exact=self.exact and (is_alone or sequence.must_be_exact))
         sequence.exact_prompt &= self.exact
         if not self._weights.rewinds:
-            sequence.checkpoints = {sequence.settled, self.cache.longest_shared(sequence.reusable)} - {sequence.read}
+            sequence.checkpoints = {sequence.settled, self.cache.longest_shared(sequence.reusable)}
+            if sequence.read and sequence.read == sequence.settled:
+                self._shelf.checkpoint(self.context, sequence)
         return True
 
     def _start(self, sequence: KVSequence, *, exact: bool) -> None:
@@ -94,7 +98,13 @@ class Pool:
         if self._weights.recurrent:
             # Its state can only go on from where it stands, and in one sequence.
             return shared if shared == other.read and not (other.reply or self.layout.running) else 0
-        return shared if self._weights.rewinds or self.context.is_whole(other.id) else 0
+        if (
+            shared
+            and self._weights.sliding
+            and not self.context.can_rewind(other.id, other.chunks[shared - 1].position)
+        ):
+            return 0
+        return shared
 
     def _restore(self, sequence: KVSequence, saved: Saved) -> bool:
         """Place `sequence`, with all of `saved` in it. If llama.cpp refuses that, the place is empty."""
@@ -141,7 +151,7 @@ class Pool:
                 if (tokens := sequence.tokens(sequence.read, stop)) is not None:
                     texts.append((sequence, tokens))
                 elif isinstance(picture := sequence.chunks[sequence.read].content, Picture):
-                    self.layout.claim([(sequence, picture.cells)])
+                    self._claim([(sequence, picture.cells)])
                     picture.evaluate(self.context, sequence.id, sequence.position)
                     self._note_read(sequence, stop)
             if texts:
@@ -172,7 +182,7 @@ class Pool:
         return [row for sequence, _ in steps for row in rows[sequence]]
 
     def _evaluate(self, steps: Sequence[Tokens], logits: Logits) -> dict[KVSequence, list[int]]:
-        self.layout.claim([(sequence, len(tokens)) for sequence, tokens in steps])
+        self._claim([(sequence, len(tokens)) for sequence, tokens in steps])
         # llama.cpp takes lanes in one pass only if they come in order.
         steps = sorted(steps, key=lambda step: step[0].id)
         runs = [(sequence.id, sequence.position, tokens) for sequence, tokens in steps]
@@ -182,9 +192,24 @@ class Pool:
         rows = self.context.evaluate(runs, logits)
         return {sequence: [row] for (sequence, _), row in zip(steps, rows, strict=False)}
 
+    def _claim(self, step: Sequence[tuple[KVSequence, int]]) -> None:
+        self.layout.claim(step)
+        sequence, cells = step[0]
+        if sequence.unread:
+            # Where the window is packed must not depend on the chunk that follows, which another prompt may not have.
+            cells = max(cells, LONGEST)
+        if self._slides and len(self.layout.held) == 1 and self.context.slide(sequence.id, cells):
+            # Where the kernels notice a move, only a state that has just been packed can serve an exact request.
+            is_near_the_end = 0 < sequence.unread <= _CHECKPOINTS_WITHIN
+            if self.exact and is_near_the_end and not self.probe.restores_exactly:
+                self._shelf.checkpoint(self.context, sequence)
+
     def widest_step(self) -> int:
         """How many tokens a lone reply may take in one step, and give back."""
         if self.exact and len(self.layout.held) > 1 and not self.probe.in_company.anywhere:
+            return 1
+        # Guesses would change when the window is packed.
+        if self.exact and self._slides and not self.probe.restores_exactly:
             return 1
         return self.probe.widest_step
 

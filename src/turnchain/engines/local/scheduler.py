@@ -174,6 +174,7 @@ class Scheduler:
             self._running.remove(first)
             self._running.append(first)
         for job in jobs:
+            job.report_reading()
             if job.sequence in rows:
                 job.advance(self._pool.context, rows[job.sequence])
 

@@ -32,6 +32,8 @@ class Shelf:
     def copy(self, context: Context, sequence: KVSequence) -> Saved:
         keys, state = sequence.keys[: sequence.read], context.save(sequence.id)
         if self._exact:
-            return Saved(keys, sequence.cells, state, trusted=sequence.exact_prompt and self.restores_exactly)
+            is_packed = context.window_cells(sequence.id) <= context.weights.sliding_window
+            trusted = sequence.exact_prompt and (self.restores_exactly or is_packed)
+            return Saved(keys, sequence.cells, state, trusted=trusted)
         tokens = sequence.tokens(0, sequence.read)
         return Saved(keys, sequence.cells, state, conversation=sequence.conversation, tokens=tokens)

@@ -30,11 +30,11 @@ class Projector:
         params = mtmd.mtmd_context_params_default()
         params.n_threads, params.use_gpu, params.print_timings, params.warmup = threads, use_gpu, False, False
         self._weights, self._lock = weights, threading.Lock()
-        self._handle = mtmd.mtmd_init_from_file(os.fsencode(path), weights.handle, params)
-        if not self._handle:
+        self.handle = mtmd.mtmd_init_from_file(os.fsencode(path), weights.handle, params)
+        if not self.handle:
             raise ModelLoadError(f"{path} is not a projector for this model ({last_error()}).")
-        free_with(self, mtmd.mtmd_free, self._handle)
-        if not mtmd.mtmd_support_vision(self._handle):
+        free_with(self, mtmd.mtmd_free, self.handle)
+        if not mtmd.mtmd_support_vision(self.handle):
             raise ModelLoadError(f"{path} is a projector for sound, not for images.")
         # Trimming counts the same images many times.
         self.parts = lru_cache(64)(self._parts)
@@ -47,7 +47,7 @@ class Projector:
         marker, owner = mtmd.mtmd_default_marker(), _Chunks()
         try:
             text = mtmd.mtmd_input_text(marker, len(marker), False, True)
-            if mtmd.mtmd_tokenize(self._handle, owner.handle, text, (ctypes.c_void_p * 1)(bitmap), 1):
+            if mtmd.mtmd_tokenize(self.handle, owner.handle, text, (ctypes.c_void_p * 1)(bitmap), 1):
                 raise ImageError(f"The projector cannot take this image ({last_error()}).")
         finally:
             mtmd.mtmd_bitmap_free(bitmap)
@@ -63,7 +63,7 @@ class Projector:
             chunk = mtmd.mtmd_input_chunks_get(owner.handle, index)
             with self._lock:
                 code = mtmd.mtmd_helper_eval_chunk_single(
-                    self._handle, context.handle, chunk, position, sequence, context.batch_size, False, ctypes.c_int32()
+                    self.handle, context.handle, chunk, position, sequence, context.batch_size, False, ctypes.c_int32()
                 )
             if code:
                 raise Interrupted if code == 2 else EngineError(f"An image could not be evaluated ({last_error()}).")
@@ -76,7 +76,7 @@ class Projector:
 class _Chunks:
     def __init__(self) -> None:
         self.handle = mtmd.mtmd_input_chunks_init()
-        free_with(self, mtmd.mtmd_input_chunks_free, self.handle)
+        free_with(self, mtmd.mtmd_input_chunks_free, self.handle, at_exit=False)
 
 
 def _decode(data: bytes) -> Image.Image:

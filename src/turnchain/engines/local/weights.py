@@ -8,8 +8,9 @@ from typing import Any
 
 import xxhash
 
+from turnchain.engines.files import locate, shards
 from turnchain.engines.local.native import last_error, llama, load_model, shared
-from turnchain.engines.model_files import locate, shards
+from turnchain.engines.progress import Reporting
 from turnchain.engines.settings import LocalSettings
 from turnchain.errors import ModelLoadError
 
@@ -19,7 +20,14 @@ Overrides = tuple[tuple[str, int], ...]
 
 class Weights:
     def __init__(
-        self, path: Path, gpu: tuple[int, int, str, tuple[float, ...]], mmap: bool, mlock: bool, overrides: Overrides
+        self,
+        path: Path,
+        gpu: tuple[int, int, str, tuple[float, ...]],
+        mmap: bool,
+        mlock: bool,
+        overrides: Overrides,
+        *,
+        reporting: Reporting,
     ) -> None:
         params = llama.llama_model_default_params()
         params.n_gpu_layers, params.main_gpu, split_mode, shares = gpu
@@ -34,12 +42,13 @@ class Weights:
         for entry, (key, value) in zip(self._overrides, overrides, strict=False):
             entry.tag, entry.key, entry.value.val_i64 = llama.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode(), value
         params.kv_overrides = self._overrides
-        self.handle = handle = load_model(self, path, params)
+        self.handle = handle = load_model(self, path, params, reporting)
         if llama.llama_model_has_encoder(handle) or llama.llama_model_is_diffusion(handle):
             raise ModelLoadError(f"{path} is an encoder or diffusion model; turnchain runs decoder-only chat models.")
         self.on_gpu: bool = llama.llama_supports_gpu_offload()
         self.recurrent: bool = llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle)
-        self.sliding: bool = llama.llama_model_n_swa(handle) > 0
+        self.sliding_window: int = llama.llama_model_n_swa(handle)
+        self.sliding = self.sliding_window > 0
         # Whether a saved state can be cut back to any earlier position.
         self.rewinds = not (self.recurrent or self.sliding)
         self.heads: int = llama.llama_model_n_head(handle)
@@ -48,8 +57,9 @@ class Weights:
 
     @classmethod
     def load(cls, path: Path, settings: LocalSettings, overrides: Overrides = ()) -> "Weights":
-        gpu = (settings.n_gpu_layers, settings.main_gpu, settings.split_mode, tuple(settings.tensor_split or ()))
-        return shared(cls, path, gpu, settings.use_mmap, settings.use_mlock, overrides)
+        layers = -1 if settings.n_gpu_layers is None else settings.n_gpu_layers
+        gpu = (layers, settings.main_gpu, settings.split_mode, tuple(settings.tensor_split or ()))
+        return shared(cls, path, gpu, settings.use_mmap, settings.use_mlock, overrides, reporting=settings.progress)
 
     def adapter(self, lora_path: str | os.PathLike[str]) -> Any:
         """A LoRA adapter, which llama.cpp frees with the model."""

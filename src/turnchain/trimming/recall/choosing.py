@@ -47,7 +47,7 @@ def with_recalled(window: Window, limit: int, count: Count, embedder: Any) -> Wi
 
 def _ranked(window: Window, embedder: Any) -> list[Excerpt]:
     source = window.source
-    question = source[source.tip.last_user - 1].content
+    question = source.last_question.content if source.last_question else ""
     if len(question) > _LONGEST_QUERY:
         question = f"{question[: _LONGEST_QUERY // 2]} {question[-_LONGEST_QUERY // 2 :]}"
     with index_of(source) as index:
