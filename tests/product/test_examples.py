@@ -14,6 +14,7 @@ from turnchain import Store
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted((ROOT / "cookbooks").glob("*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 
 
@@ -60,13 +61,33 @@ def test_a_recipe_runs_and_what_it_stores_replays(recipe, request, gguf, tmp_pat
             assert replay_in_a_new_process(path, gguf, "--conversation", name) == answers
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text(encoding="utf-8"))], ids=lambda p: p.stem
-)
+def examples(page):
+    return EXAMPLE.findall(page.read_text(encoding="utf-8"))
+
+
+def tutorial(granite, minilm):
+    """Its examples, with only the models' names replaced."""
+    named = (re.sub(r"hf://ibm-granite/[\w.-]+", granite, code) for code in examples(TUTORIAL))
+    return [re.sub(r"hf://second-state/[\w:.-]+", minilm, code) for code in named]
+
+
+@pytest.mark.trained
+def test_the_tutorial_gives_the_right_answers(granite_path, minilm_path, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cookbooks").symlink_to(ROOT / "cookbooks")
+    names, printed = {"__name__": "tutorial"}, []
+    for code in tutorial(granite_path, minilm_path):
+        exec(compile(code, TUTORIAL.name, "exec"), names)
+        printed.append(capsys.readouterr().out)
+    chat, game, _, agent, in_langchain, in_llamaindex = printed
+    assert "Biscuit" in chat and game.strip() and "17" in agent and "1871" in in_langchain and "1871" in in_llamaindex
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != TUTORIAL], ids=lambda p: p.stem)
 def test_a_pages_examples_run_in_order(page, request, gguf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.gguf").symlink_to(gguf)
-    code = "\n".join(EXAMPLE.findall(page.read_text(encoding="utf-8")))
+    code = "\n".join(examples(page))
     if "http://127.0.0.1:8080" in code:
         code = code.replace("http://127.0.0.1:8080", request.getfixturevalue("server").url)
     exec(compile(code, page.name, "exec"), {"__name__": "example"})

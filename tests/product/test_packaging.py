@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from tests.product.test_examples import tutorial
 from tests.support import upstream
 
 pytestmark = pytest.mark.packaging
@@ -55,6 +56,13 @@ def test_the_demo_runs_from_an_install(tmp_path, wheels, source):
         tmp_path, wheels, ours(wheels, "local") if source == "wheel" else f"turnchain[local] @ git+{ROOT.as_uri()}"
     )
     assert "came out the same" in output(tools / "turnchain", "demo", folder=tmp_path)
+
+
+@pytest.mark.parametrize(("extra", "example"), [("langchain", -2), ("llamaindex", -1)])
+def test_rag_from_a_wheel_takes_twelve_lines(tmp_path, wheels, granite_path, minilm_path, extra, example):
+    tools, code = install(tmp_path, wheels, ours(wheels, f"local,{extra}")), tutorial(granite_path, minilm_path)[example]
+    (tmp_path / "cookbooks").symlink_to(ROOT / "cookbooks")
+    assert len(code.splitlines()) <= 12 and "1871" in output(tools / "python", "-c", code, folder=tmp_path)
 
 
 @pytest.mark.parametrize("extra", CHECKS)

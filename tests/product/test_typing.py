@@ -12,7 +12,7 @@ import pytest
 import turnchain
 import turnchain.langchain
 import turnchain.llamaindex
-from tests.product.test_examples import EXAMPLE, PAGES, RECIPES
+from tests.product.test_examples import PAGES, RECIPES, examples
 from turnchain.engines.settings import LocalSettings, ServerSettings
 from turnchain.model.options import Defaults
 
@@ -51,7 +51,7 @@ MISTAKES = [
 def test_mypy_rejects_each_mistake_and_accepts_every_example(tmp_path):
     (tmp_path / "mistakes.py").write_text("\n".join(OPENING + MISTAKES))
     for page in PAGES:
-        code = "\n".join(EXAMPLE.findall(page.read_text(encoding="utf-8")))
+        code = "\n".join(examples(page))
         (tmp_path / f"page_{page.stem}.py").write_text(code, encoding="utf-8")
     done = subprocess.run([sys.executable, "-m", "mypy", "."], cwd=tmp_path, capture_output=True, text=True)
     rejected = set(re.findall(r"^(\w+)\.py:(\d+): error", done.stdout, re.M))
