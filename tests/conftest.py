@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import servers, trained, upstream
+from tests.support import servers, trained, upstream, workers
 from turnchain import Model
 from turnchain.cli.starter import starter_model
 from turnchain.engines.local.engine import LocalEngine
@@ -15,6 +15,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 _databases = itertools.count()
+
+
+def pytest_xdist_auto_num_workers():
+    return workers.count()
+
+
+def pytest_configure(config):
+    if worker := getattr(config, "workerinput", None):
+        workers.keep_to_own_cores(int(worker["workerid"].removeprefix("gw")), worker["workercount"])
 
 
 def need(present, how):

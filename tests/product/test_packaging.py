@@ -60,7 +60,10 @@ def test_the_demo_runs_from_an_install(tmp_path, wheels, source):
 
 @pytest.mark.parametrize(("extra", "example"), [("langchain", -2), ("llamaindex", -1)])
 def test_rag_from_a_wheel_takes_twelve_lines(tmp_path, wheels, granite_path, minilm_path, extra, example):
-    tools, code = install(tmp_path, wheels, ours(wheels, f"local,{extra}")), tutorial(granite_path, minilm_path)[example]
+    tools, code = (
+        install(tmp_path, wheels, ours(wheels, f"local,{extra}")),
+        tutorial(granite_path, minilm_path)[example],
+    )
     (tmp_path / "cookbooks").symlink_to(ROOT / "cookbooks")
     assert len(code.splitlines()) <= 12 and "1871" in output(tools / "python", "-c", code, folder=tmp_path)
 

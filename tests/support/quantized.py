@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from filelock import FileLock
+
 from tests.support import upstream
 from turnchain.engines.local.native import llama
 
@@ -11,8 +13,9 @@ STARTERS = [f"starter {kind}" for kind in ("Q4_0", "IQ4_NL", "Q4_K_M", "F16")]
 
 def copy_of(source, kind):
     path = upstream.CACHE / f"{Path(source).stem}-as-{kind}-{upstream.VERSION}.gguf"
-    if not path.exists():
-        write(source, path, kind)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            write(source, path, kind)
     return path
 
 

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import gguf
 import numpy as np
+from filelock import FileLock
 
 from tests.support import upstream
 from turnchain.cli.starter import starter_model
@@ -51,14 +52,16 @@ _KEYS = {
 def _cached(name, architecture, fill):
     edition = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
     path = upstream.CACHE / f"tiny-{name}-{edition}.gguf"
-    if not path.exists():
-        writer = gguf.GGUFWriter(path.with_suffix(".part"), architecture)
+    with FileLock(path.with_suffix(".lock")):
+        if path.exists():
+            return path
+        writer = gguf.GGUFWriter(draft := path.with_suffix(".part"), architecture)
         fill(writer, np.random.default_rng(0))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        path.with_suffix(".part").rename(path)
+        draft.rename(path)
     return path
 
 

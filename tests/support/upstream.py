@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 from functools import cache
@@ -15,7 +16,23 @@ from platformdirs import user_cache_path
 
 VERSION = version("llama-cpp-python")
 CACHE = user_cache_path("turnchain-dev", ensure_exists=True)
-_SERVER = CACHE / f"llama-server-{VERSION}"
+_SERVER = CACHE / f"server-{VERSION}" / "llama-server"
+_OPTIONS = [
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DBUILD_SHARED_LIBS=ON",
+    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
+    *(f"-DLLAMA_{name}=OFF" for name in ("BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI")),
+]
+if sys.platform == "linux":
+    # The libraries name no folder of their own, so the server's must hold for them too.
+    _OPTIONS.append("-DCMAKE_EXE_LINKER_FLAGS=-Wl,--disable-new-dtags")
+# In the order of building. CMake's "/fast" targets leave out what they depend on.
+_SERVER_ALONE = [
+    "llama-ui cpp-httplib vendor-hash llama-common-base",
+    "server-context/fast",
+    "llama-server-impl/fast",
+    "llama-server/fast",
+]
 
 
 @cache
@@ -52,14 +69,23 @@ def server():
 def build_server():
     if _SERVER.exists():
         return
-    off = ["LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_OPENSSL", "LLAMA_USE_PREBUILT_UI", "BUILD_SHARED_LIBS"]
     with tempfile.TemporaryDirectory(dir=CACHE) as build:
-        configure = ["-S", source(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", *(f"-D{name}=OFF" for name in off)]
-        # Libraries then compile side by side, and no core waits for one's last file.
-        configure.append("-DCMAKE_OPTIMIZE_DEPENDENCIES=ON")
+        configure = ["-S", source(), "-B", build, "-G", "Unix Makefiles", *_OPTIONS]
         subprocess.run(["cmake", *configure], check=True, stdout=subprocess.DEVNULL)
-        subprocess.run(["cmake", "--build", build, "--target", "llama-server", "-j", str(os.cpu_count())], check=True)
-        Path(build, "bin", "llama-server").rename(_SERVER)
+        (output := Path(build, "bin")).mkdir(exist_ok=True)
+        for targets in _SERVER_ALONE if _copy_compiled_libraries(output) else ["llama-server"]:
+            subprocess.run(["make", "-s", "-C", build, "-j", str(os.cpu_count()), *targets.split()], check=True)
+        output.rename(_SERVER.parent)
+
+
+def _copy_compiled_libraries(folder):
+    """On Linux, llama-cpp-python installs all that the server links to. That saves minutes, and the kernels match."""
+    libraries = list(Path(sysconfig.get_path("platlib"), "lib").glob("lib*.so*"))
+    if not any(path.name.startswith("libllama-common") for path in libraries):
+        return False
+    for path in libraries:
+        shutil.copy(path, folder)
+    return True
 
 
 if __name__ == "__main__":
