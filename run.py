@@ -25,12 +25,12 @@ TOOLS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 # Each task's extra, and its commands.
 TASKS = {
     "demo": ("local", ["turnchain demo"]),
-    "test": ("dev", ["pytest"]),
-    "test-slow": ("dev", ["pytest -m slow"]),
+    "test": ("dev", ["pytest -n auto"]),
+    "test-slow": ("dev", ["pytest -n auto -m slow"]),
     "lint": ("dev", ["ruff check", "ruff format --check", "mypy", "lint-imports"]),
     "build-server": ("dev", ["python -m tests.support.upstream"]),
     "fetch-models": ("dev", ["python -m tests.support.trained"]),
-    "test-trained": ("dev", ["python -m tests.support.trained", "pytest -m trained"]),
+    "test-trained": ("dev", ["python -m tests.support.trained", "pytest -n auto -m trained"]),
     "test-fleet": ("fleet", ["pytest -m fleet"]),
     "test-packaging": ("dev", ["pytest -m packaging"]),
     "bench": ("bench", ["python -m tests.support.upstream", "python -m benchmarks"]),

@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import servers, trained, upstream, workers
+from tests.support import servers, tiny, trained, upstream, workers
 from turnchain import Model
 from turnchain.cli.starter import starter_model
 from turnchain.engines.local.engine import LocalEngine
@@ -34,8 +34,15 @@ def need(present, how):
 
 
 @pytest.fixture(scope="session")
-def gguf():
+def starter():
+    """The 135M model, for tests that need a reply to make sense or to end."""
     return str(starter_model())
+
+
+@pytest.fixture(scope="session")
+def gguf():
+    """Ten times as fast, for the rest."""
+    return str(tiny.shallow())
 
 
 @pytest.fixture(scope="session")
@@ -53,6 +60,12 @@ def llama_server():
 @pytest.fixture(scope="session")
 def server(llama_server, gguf):
     with llama_server("-m", gguf, "-c", 4096, "-np", 4) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def starter_server(llama_server, starter):
+    with llama_server("-m", starter, "-c", 4096, "-np", 4) as running:
         yield running
 
 

@@ -28,6 +28,7 @@ def file(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_the_demo_prints_hashes_tokens_and_a_cut():
     printed = run("demo")
     assert printed.count("tokens kept") == 16 and "| 0 messages dropped" in printed and "dropped   " in printed

@@ -27,7 +27,9 @@ def test_a_draft_and_its_refinement_are_stored_together_and_replay(chat_model, s
     assert replay_in_a_new_process(store.url, gguf) == [1, 3, 5, 7]
 
 
-def test_a_tool_step_is_stored_with_its_question(chat_model, store):
+def test_a_tool_step_is_stored_with_its_question(starter, store):
+    chat_model = ChatLlamaCpp(model_path=starter, max_tokens=6, temperature=0)
+
     def run_tool(reply):
         return reply.history + Message("tool", "11", tool_call_id=reply.tool_calls[0].id)
 
@@ -166,7 +168,8 @@ def test_a_chunk_cancels_its_chain_and_the_partial_turn_is_stored(chat_model, st
     assert (answer.content, answer.receipt.state) == (text, "cancelled") and replay_all(chat_model.core, kept) == 1
 
 
-def test_a_cancelled_object_replays(model):
+def test_a_cancelled_object_replays(starter):
+    model = Model(starter, temperature=0)
     stream = model.stream("Describe Paris.", schema=City, max_tokens=60)
     next(stream), stream.cancel()
     assert stream.reply.state == "cancelled" and replay_all(model, stream.reply.history) == 1

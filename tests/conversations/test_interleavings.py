@@ -133,6 +133,7 @@ class Conversations(RuleBasedStateMachine):
         self.store.verify()
 
 
+@pytest.mark.slow
 def test_every_acknowledged_turn_is_stored_once_and_nothing_deleted_returns(store_url, chat_model, llm):
     seen = set()
     with Store(store_url) as store:

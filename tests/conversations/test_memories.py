@@ -18,7 +18,7 @@ from tests.llamaindex.test_llamaindex import ENGINES, Fixed, ask
 from tests.support.samples import SHOTS, chat, png, replay_all, texts, words
 from turnchain import History, Store
 from turnchain.errors import ConflictError, ContextOverflowError, ConversationWarning
-from turnchain.llamaindex import FittedChatEngine, HistoryMemory
+from turnchain.llamaindex import FittedChatEngine, HistoryMemory, LlamaCPP
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -128,13 +128,13 @@ def test_a_restored_memory_never_writes_deleted_text_back(llm, store, way):
     assert texts(store.load("t")[::2]) == ["Anew?"]
 
 
-async def test_an_agent_that_is_restored_in_mid_turn_stores_its_question(llm, store):
+async def test_an_agent_that_is_restored_in_mid_turn_stores_its_question(starter, store):
     async def confirm(ctx: Context) -> str:
         """Ask the user."""
         return (await ctx.wait_for_event(HumanResponseEvent, InputRequiredEvent(prefix="Sure?"), "confirm")).response
 
-    roomy = llm.model_copy(update={"max_new_tokens": 40})
-    agent = FunctionAgent(tools=[confirm], llm=roomy, initial_tool_choice="confirm", streaming=False)
+    llm = LlamaCPP(model_path=starter, context_window=1024, max_new_tokens=40, temperature=0)
+    agent = FunctionAgent(tools=[confirm], llm=llm, initial_tool_choice="confirm", streaming=False)
     handler = agent.run("Go on.", memory=HistoryMemory.from_defaults(SHOTS, llm, store=store, name="t"))
     async for event in handler.stream_events():
         if isinstance(event, InputRequiredEvent):

@@ -8,11 +8,11 @@ from turnchain.engines.local.sampler import Sampler
 from turnchain.engines.server.client import Client
 
 
-@pytest.fixture(params=["starter", "mamba", "lfm2", "gemma3"])
-def make(request, gguf):
-    """Makes models of one architecture. A test may ask for a quantization too, as in "starter Q4_0"."""
+@pytest.fixture(params=["shallow", "mamba", "lfm2", "gemma3"])
+def make(request, starter):
+    """Makes models of one architecture. A test may ask for a quantization too, as in "shallow Q4_0"."""
     name, _, kind = request.param.partition(" ")
-    path = gguf if name == "starter" else tiny.model(name)
+    path = starter if name == "starter" else tiny.shallow() if name == "shallow" else tiny.model(name)
     path = quantized.copy_of(path, kind) if kind else path
     return lambda **settings: Model(path, **{"n_ctx": 1024, "max_tokens": 6, "seed": 1, "prepare": False, **settings})
 

@@ -23,6 +23,7 @@ LAYOUTS = pytest.mark.parametrize("flash_attn", [True, False], ids=["log", "lane
 
 
 @pytest.mark.parametrize("flash_attn", [True, False])
+@pytest.mark.slow
 def test_a_batch_says_replayable_only_where_it_holds(make, ask, flash_attn):
     model, cold = (
         make(flash_attn=flash_attn, temperature=1.5, max_tokens=12),
@@ -61,7 +62,8 @@ def check_against_lone_replies(batch_logits, make, prompts, **settings):
 
 
 @pytest.mark.parametrize("flash_attn", [None, True])
-@pytest.mark.parametrize("make", ["starter", "starter Q4_0"], indirect=True)
+@pytest.mark.parametrize("make", ["shallow", "shallow Q4_0"], indirect=True)
+@pytest.mark.slow
 def test_batched_replies_are_replayable_where_the_docs_promise_it(make, batch_logits, flash_attn):
     # Together these outgrow the first pool, so running sequences are moved; five slots make later ones join midway.
     prompts = [chat(n % 3, 40, seed=n % 2) + words(5 + 11 * n, n) for n in range(12)]
@@ -69,6 +71,7 @@ def test_batched_replies_are_replayable_where_the_docs_promise_it(make, batch_lo
 
 
 @pytest.mark.parametrize("make", ["starter"], indirect=True)
+@pytest.mark.slow
 def test_that_holds_for_lanes_of_unlike_depth_that_end_at_different_times(make, batch_logits, monkeypatch):
     vacate, moves = Lanes._vacate, []
     monkeypatch.setattr(Lanes, "_vacate", lambda lanes, lane: moves.append(lane) or vacate(lanes, lane))
@@ -79,8 +82,11 @@ def test_that_holds_for_lanes_of_unlike_depth_that_end_at_different_times(make, 
 
 
 @pytest.mark.parametrize(
-    ("make", "flash_attn"), [("starter", False), *((kind, None) for kind in quantized.STARTERS)], indirect=["make"]
+    ("make", "flash_attn"),
+    [("starter", None), ("shallow", False), *((kind, None) for kind in quantized.SHALLOW)],
+    indirect=["make"],
 )
+@pytest.mark.slow
 def test_that_holds_for_kernels_whose_differences_show_only_now_and_then(make, batch_logits, flash_attn):
     prompts = [f"Tell me a long story about {words(3, n)}." for n in range(5)]
     check_against_lone_replies(batch_logits, make, prompts, max_tokens=40, flash_attn=flash_attn)
@@ -136,6 +142,7 @@ def test_a_failure_ends_the_requests_under_way_and_not_the_engine(monkeypatch, f
 
 @pytest.mark.parametrize("exact", [True, False])
 @LAYOUTS
+@pytest.mark.slow
 def test_conversations_of_all_sizes_that_come_and_go_never_get_one_anothers_cells(flash_attn, exact):
     """Replies are compared with a lone model's by their first token's probabilities, which rounding hardly moves."""
     settings = {"n_ctx": 1024, "temperature": 0, "logprobs": 1, "flash_attn": flash_attn}
@@ -180,6 +187,7 @@ def test_when_memory_cannot_grow_requests_take_turns(monkeypatch, flash_attn):
 
 
 @LAYOUTS
+@pytest.mark.slow
 def test_replies_longer_than_expected_make_the_pool_grow(flash_attn):
     model = Model(tiny.model(), n_ctx=1024, flash_attn=flash_attn, temperature=0, logit_bias={0: -99, 2: -99})
     assert [r.receipt.input_tokens + r.receipt.output_tokens for r in model.batch(["a", "b", "c", "d", "e", "f"])] == [

@@ -27,7 +27,7 @@ def settle(model):
 
 @pytest.mark.parametrize(
     ("make", "flash_attn"),
-    [("starter", True), *((name, None) for name in ("starter", "mamba", "lfm2", "gemma3"))],
+    [("shallow", True), *((name, None) for name in ("shallow", "mamba", "lfm2", "gemma3"))],
     indirect=["make"],
 )
 def test_cold_warm_displaced_forked_and_evicted(make, ask, flash_attn):
@@ -51,7 +51,7 @@ def test_cold_warm_displaced_forked_and_evicted(make, ask, flash_attn):
     assert logits == cold and cached < 30
 
 
-@pytest.mark.parametrize("make", quantized.STARTERS, indirect=True)
+@pytest.mark.parametrize("make", [pytest.param("starter", marks=pytest.mark.slow), *quantized.SHALLOW], indirect=True)
 def test_other_quantizations_are_the_same_warm_and_cold(make, ask):
     (model := make()).batch([HISTORY[:3], "Hi"])
     model.generate(HISTORY[:5])

@@ -91,19 +91,20 @@ def test_a_width_that_was_timed_in_a_busy_moment_is_tried_again():
 @pytest.mark.parametrize(
     ("make", "flash_attn"),
     [
-        ("starter", True),
-        ("starter", False),
-        *((kind, None) for kind in ("starter", "lfm2 Q8_0", "gemma3 Q8_0", *quantized.STARTERS)),
+        ("shallow", True),
+        ("shallow", False),
+        *((kind, None) for kind in ("shallow", "lfm2 Q8_0", "gemma3 Q8_0", *quantized.SHALLOW)),
     ],
     indirect=["make"],
 )
+@pytest.mark.slow
 def test_every_logit_is_the_same_with_right_and_wrong_guesses(make, ask, flash_attn):
     guessing, plain = make(flash_attn=flash_attn), make(flash_attn=flash_attn, speculate=False)
     for request, length in ((chat(1, 30) + "Why?", 200), (chat(2, 30) + "And then?", 20)):
         assert ask(guessing, request, max_tokens=length, **COIN) == ask(plain, request, max_tokens=length, **COIN)
 
 
-@pytest.mark.parametrize("make", ["starter", "gemma3 Q8_0"], indirect=True)
+@pytest.mark.parametrize("make", ["shallow", "gemma3 Q8_0"], indirect=True)
 def test_that_reply_did_hold_right_and_wrong_guesses(make, steps):
     written = (model := make()).generate(chat(1, 30) + "Why?", max_tokens=200, **COIN).receipt.output_tokens
     skip_unless_steady(model)
@@ -115,20 +116,21 @@ def test_that_reply_did_hold_right_and_wrong_guesses(make, steps):
     [{}, {"temperature": 0.3, "repeat_penalty": 1.02}, {"stop": "stayed"}, {"max_tokens": 13}, {"schema": City}],
     ids=["greedy", "sampled", "stop", "length", "schema"],
 )
-def test_a_reply_is_the_same_with_and_without_guesses(gguf, options):
+@pytest.mark.slow
+def test_a_reply_is_the_same_with_and_without_guesses(starter, options):
     settings = {"max_tokens": 64, "temperature": 0, "seed": 1, "prepare": False}
-    guessing, plain = (Model(gguf, speculate=on, **settings).generate(REPEAT, **options) for on in (True, False))
+    guessing, plain = (Model(starter, speculate=on, **settings).generate(REPEAT, **options) for on in (True, False))
     assert (guessing.text, guessing.state) == (plain.text, plain.state)
     assert guessing.receipt.output_tokens == plain.receipt.output_tokens
 
 
-def test_a_copied_text_takes_fewer_steps_unless_the_kernels_differ(gguf, steps, monkeypatch):
-    reply = (model := Model(gguf, temperature=0, max_tokens=64)).generate(REPEAT)
+def test_a_copied_text_takes_fewer_steps_unless_the_kernels_differ(starter, steps, monkeypatch):
+    reply = (model := Model(starter, temperature=0, max_tokens=64)).generate(REPEAT)
     skip_unless_steady(model)
     assert "harbour froze" in reply.text and len(steps) < 0.7 * reply.receipt.output_tokens
     steps.clear()
     monkeypatch.setattr(Probe, "widest_step", 1)
-    assert Model(gguf, temperature=0, max_tokens=64).generate(REPEAT).text == reply.text
+    assert Model(starter, temperature=0, max_tokens=64).generate(REPEAT).text == reply.text
     assert set(steps) == {1}
 
 

@@ -53,8 +53,9 @@ def test_any_prefix_is_reused(gguf, flash_attn):
 
 @LAYOUTS
 @pytest.mark.parametrize("between", [[], ["Something else."], ["One thing.", "And another."]], ids=str)
-def test_a_cut_moves_the_cache_and_the_model_still_sees_what_was_kept(gguf, flash_attn, between):
-    model = fast(gguf, max_tokens=1, flash_attn=flash_attn)
+@pytest.mark.slow
+def test_a_cut_moves_the_cache_and_the_model_still_sees_what_was_kept(starter, flash_attn, between):
+    model = fast(starter, max_tokens=1, flash_attn=flash_attn)
     system, kept = History([("system", "Be brief.")]), History([RECIPE, ("assistant", "Thank you."), "Is it sweet?"])
     before = model.generate(system + chat(8, 30) + kept, conversation="ada")
     model.batch(between)
@@ -109,7 +110,8 @@ def test_finding_a_cut():
 
 
 @LAYOUTS
-def test_prompts_are_packed_and_each_gets_its_own_answer(gguf, monkeypatch, flash_attn):
+@pytest.mark.slow
+def test_prompts_are_packed_and_each_gets_its_own_answer(starter, monkeypatch, flash_attn):
     evaluate, packed = Context.evaluate, []
 
     def record(context, runs, *options):
@@ -119,7 +121,7 @@ def test_prompts_are_packed_and_each_gets_its_own_answer(gguf, monkeypatch, flas
     monkeypatch.setattr(Context, "evaluate", record)
     capitals = {"France": "Paris", "Japan": "Tokyo", "the Kingdom of Spain": "Madrid", "Italy": "Rome"}
     questions = [f"What is the capital of {country}?" for country in capitals] * 5
-    replies = fast(gguf, max_tokens=20, flash_attn=flash_attn).batch(questions, system_prompt=f"{RECIPE}Be brief.")
+    replies = fast(starter, max_tokens=20, flash_attn=flash_attn).batch(questions, system_prompt=f"{RECIPE}Be brief.")
     assert all(city in reply.text for city, reply in zip([*capitals.values()] * 5, replies, strict=True))
     assert max(packed) > 2
 

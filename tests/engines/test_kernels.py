@@ -35,7 +35,7 @@ def test_elsewhere_it_is_flash_attention(gguf, monkeypatch):
     assert "flash_attn=False" not in kernels(gguf)
 
 
-@pytest.mark.parametrize("make", ["starter"], indirect=True)
+@pytest.mark.parametrize("make", ["shallow"], indirect=True)
 @pytest.mark.parametrize("types", [{"type_k": "q8_0"}, {"type_k": "q4_0", "type_v": "q4_0"}], ids=["keys", "both"])
 def test_a_quantized_cache_is_smaller_and_the_same_warm_and_cold(make, ask, types, tmp_path):
     history, usual, small = chat(3, 20), make(cache_dir=tmp_path), make(cache_dir=tmp_path, **types)

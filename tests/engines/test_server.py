@@ -109,9 +109,9 @@ def test_both_ways_of_counting_equal_the_reported_usage(server, hide, hidden):
     assert model.count(messages, [ADD]) == model.generate(messages, tools=[ADD], max_tokens=1).receipt.input_tokens
 
 
-def test_a_server_that_hides_its_template_still_calls_tools_and_keeps_to_a_schema(server, hide, calls):
+def test_a_server_that_hides_its_template_still_calls_tools_and_keeps_to_a_schema(starter_server, hide, calls):
     hide("/props")
-    model = Model(base_url=server.url, temperature=0, max_tokens=80)
+    model = Model(base_url=starter_server.url, temperature=0, max_tokens=80)
     assert model.generate("Add 2 and 9.", tools=[ADD], tool_choice="add").tool_calls[0].name == "add"
     assert model.generate("Pick.", schema={"enum": ["tea", "coffee"]}).parsed in ("tea", "coffee")
     assert '"coffee"' in model.render("Pick.", schema={"enum": ["tea", "coffee"]})
@@ -162,10 +162,11 @@ def test_an_escape_is_in_the_receipt_and_never_comes_back_in_a_reply(server, sep
 def test_a_trim_takes_few_round_trips_and_the_cache_is_used(server, calls):
     model, history = Model(base_url=server.url, max_tokens=2), chat(5000)
     reply = model.generate(model.trim(history + "Why?"))
-    assert len(calls) <= 9
+    # Three describe the server once, five count, one checks that its model is the same, and one asks.
+    assert len(calls) <= 10
     calls.clear()
     again = model.generate(model.trim(reply.history + "How?"))
-    assert len(calls) <= 5 and again.receipt.cached_tokens >= reply.receipt.input_tokens
+    assert len(calls) <= 6 and again.receipt.cached_tokens >= reply.receipt.input_tokens
     assert not again.receipt.replayable
 
 
@@ -181,8 +182,8 @@ def test_the_conversation_key_survives_turns_and_cuts_and_tells_conversations_ap
     assert first == later != other and threaded == named and named.isalnum()
 
 
-def test_router_mode(llama_server, gguf, tmp_path, calls):
-    (tmp_path / "small.gguf").symlink_to(gguf)
+def test_router_mode(llama_server, starter, tmp_path, calls):
+    (tmp_path / "small.gguf").symlink_to(starter)
     with llama_server("--models-dir", tmp_path, "-c", 2048, "-np", 2) as router:
         with pytest.raises(ServerError, match=r"model=.*small"):
             Model(base_url=router.url).count("Hi")

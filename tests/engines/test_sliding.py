@@ -23,6 +23,7 @@ def test_the_cache_is_full_size_only_when_asked(swa_full, cells, caplog):
     assert re.findall(r"creating +SWA KV cache, size = (\d+)", caplog.text) == [str(cells)]
 
 
+@pytest.mark.slow
 def test_the_small_cache_gives_the_numbers_of_the_full_one(ask):
     endless = {"max_tokens": 600, "logit_bias": {0: -100, 2: -100}}
     assert make().count(HISTORY) > 1200

@@ -114,8 +114,8 @@ def test_a_server_without_slots_is_mentioned_once_and_only_to_those_who_wanted_s
 
 def test_steering_can_be_turned_off(server, calls):
     Model(base_url=server.url, max_tokens=1, steer_slots=False).generate(chat(2)[:-1], conversation="ada")
-    ((path, body, _),) = [call for call in calls if call[2]]
-    assert path == "/v1/completions" and not body.keys() & {"id_slot", "n_discard"}
+    (first, _), (second, body) = [(path, body) for path, body, key in calls if key]
+    assert (first, second) == ("/props", "/v1/completions") and not body.keys() & {"id_slot", "n_discard"}
 
 
 def slot(number, task=-1, owner=0, busy=False):

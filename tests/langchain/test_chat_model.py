@@ -21,8 +21,8 @@ from turnchain.langchain import ChatLlamaCpp, Generate, TrimMiddleware
 
 
 @pytest.fixture(scope="module")
-def llm(gguf):
-    return ChatLlamaCpp(model_path=gguf, n_ctx=512, max_tokens=64, temperature=0, prepare=False)
+def llm(starter):
+    return ChatLlamaCpp(model_path=starter, n_ctx=512, max_tokens=64, temperature=0, prepare=False)
 
 
 def test_langchain_communitys_arguments_work(gguf):
@@ -110,6 +110,7 @@ def read_six_pages(request, handler):
     return handler(request.override(tool_choice="read_page" if pages < 6 else "none"))
 
 
+@pytest.mark.slow
 def test_an_agent_outgrows_its_window_finishes_and_keeps_its_state(llm, received):
     agent = create_agent(llm, [read_page], system_prompt="Read.", middleware=[read_six_pages, TrimMiddleware()])
     messages = agent.invoke({"messages": ["Read page 1, then the next pages."]})["messages"]

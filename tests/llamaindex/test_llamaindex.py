@@ -64,6 +64,7 @@ async def ask(engine, question, way):
 
 
 @pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.slow
 async def test_20_rag_turns_in_a_1024_window(llm, name):
     memory = HistoryMemory.from_defaults(llm=llm)
     engine = ENGINES[name](Fixed(words(60, "a"), words(60, "b")), llm=llm, memory=memory)
@@ -107,6 +108,7 @@ def test_passages_packed_by_another_tokenizers_count_are_shortened_and_reported(
     assert memory.history[-1].receipt.adjustments == ["shortened_context"]
 
 
+@pytest.mark.slow
 def test_one_oversized_node_for_10_turns(llm, received):
     engine = FittedChatEngine.from_defaults(Fixed("row,1,2\n" * 400, "unused"), llm=llm, system_prompt="Be brief.")
     for turn in range(10):
@@ -135,7 +137,8 @@ def test_the_llm_trims_by_default_and_can_refuse(llm, gguf):
         LlamaCPP(model_path=gguf, messages_to_prompt=str)
 
 
-async def test_completions_and_cumulative_streams(llm):
+async def test_completions_and_cumulative_streams(starter):
+    llm = LlamaCPP(model_path=starter, max_new_tokens=8, temperature=0)
     question = "What is the capital of France?"
     parts = list(llm.stream_complete(question))
     async_parts = [part async for part in await llm.astream_complete(question)]
@@ -143,7 +146,8 @@ async def test_completions_and_cumulative_streams(llm):
     assert texts == {"".join(part.delta for part in parts)} and "Paris" in parts[-1].text
 
 
-async def test_structured_predict(llm):
+async def test_structured_predict(starter):
+    llm = LlamaCPP(model_path=starter, max_new_tokens=8, temperature=0)
     prompt, room = PromptTemplate("Describe {city}."), {"max_tokens": 60}
     results = [
         llm.structured_predict(City, prompt, room, city="Paris"),
@@ -177,12 +181,13 @@ class Steered(LlamaCPP):
         return request | {"tool_choice": "none", "grammar": 'root ::= "Done."'}
 
 
-async def test_a_function_agent_outgrows_its_window_and_its_context_serialises(gguf):
+@pytest.mark.slow
+async def test_a_function_agent_outgrows_its_window_and_its_context_serialises(starter):
     def read_page(number: int) -> str:
         """Read one page of the book."""
         return words(110, number % 100)
 
-    llm = Steered(model_path=gguf, context_window=512, max_new_tokens=64, temperature=0)
+    llm = Steered(model_path=starter, context_window=512, max_new_tokens=64, temperature=0)
     agent, memory = (
         FunctionAgent(tools=[read_page], llm=llm, system_prompt="Read."),
         HistoryMemory.from_defaults(llm=llm),

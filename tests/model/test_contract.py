@@ -28,17 +28,23 @@ STORY = "Tell me a very long story."
 
 
 @pytest.fixture(scope="module", params=["local", "server"])
-def source(request, gguf):
-    return (
-        {"model_path": gguf, "prepare": False}
-        if request.param == "local"
-        else {"base_url": request.getfixturevalue("server").url}
-    )
+def source(request, starter):
+    if request.param == "local":
+        return {"model_path": starter, "prepare": False}
+    return {"base_url": request.getfixturevalue("starter_server").url}
 
 
 @pytest.fixture(scope="module")
 def model(source):
     with Model(**source, n_ctx=512, max_tokens=16, temperature=0) as opened:
+        yield opened
+
+
+@pytest.fixture
+def quick(request, source, gguf):
+    """On the same engine, for tests with long prompts that need no sense."""
+    where = {"base_url": request.getfixturevalue("server").url} if "base_url" in source else {"model_path": gguf}
+    with Model(**where, n_ctx=512, max_tokens=16, temperature=0) as opened:
         yield opened
 
 
@@ -65,25 +71,26 @@ def test_no_history_and_an_empty_one_differ_in_the_receipt(model):
 
 
 @pytest.mark.parametrize("text", ["item {} ", "品{} "], ids=["english", "japanese"])
-def test_40_turns_in_a_small_window_all_fit(model, text):
+@pytest.mark.slow
+def test_40_turns_in_a_small_window_all_fit(quick, text):
     history = History()
     for turn in range(40):
-        window = model.trim(history + text.format(turn) * 10, reserve=64)
+        window = quick.trim(history + text.format(turn) * 10, reserve=64)
         # The budget rule sees all 64; the stop string keeps the test short.
-        reply = model.generate(window, max_tokens=64, stop=[" ", "品"])
+        reply = quick.generate(window, max_tokens=64, stop=[" ", "品"])
         assert reply.receipt.input_tokens == window.tokens <= 448
         history = reply.history
     assert len(history) == 80 and reply.receipt.dropped == window.dropped != []
 
 
-def test_zero_remaining_fits_and_one_more_is_refused(model):
+def test_zero_remaining_fits_and_one_more_is_refused(quick):
     question = words(400)
-    room = 512 - model.count(question)
-    assert (model.budget(question, room).remaining, model.budget(question, room).fits) == (0, True)
-    assert model.generate(question, max_tokens=room, stop=[" "]).receipt.input_tokens == 512 - room
-    assert model.budget(question, room + 1).fits is False
+    room = 512 - quick.count(question)
+    assert (quick.budget(question, room).remaining, quick.budget(question, room).fits) == (0, True)
+    assert quick.generate(question, max_tokens=room, stop=[" "]).receipt.input_tokens == 512 - room
+    assert quick.budget(question, room + 1).fits is False
     with pytest.raises(ContextOverflowError, match='overflow="trim"'):
-        model.generate(question, max_tokens=room + 1)
+        quick.generate(question, max_tokens=room + 1)
 
 
 def test_overflow_trim_records_what_it_dropped(model):
@@ -93,11 +100,11 @@ def test_overflow_trim_records_what_it_dropped(model):
     assert reply.receipt.messages_sha256 == history.sha256 and reply.history[:4] == history
 
 
-def test_tool_calls_and_schemas_are_counted(model):
+def test_tool_calls_and_schemas_are_counted(quick):
     call = {"role": "assistant", "tool_calls": [{"id": "c", "name": "add", "args": {"note": words(300)}}]}
     messages = assemble("Go.", call, {"role": "tool", "tool_call_id": "c", "content": "ok"})
-    assert model.count(messages, [ADD]) > model.count(messages) + 40 > 340
-    assert model.generate(messages, tools=[ADD], max_tokens=1).receipt.input_tokens == model.count(messages, [ADD])
+    assert quick.count(messages, [ADD]) > quick.count(messages) + 40 > 340
+    assert quick.generate(messages, tools=[ADD], max_tokens=1).receipt.input_tokens == quick.count(messages, [ADD])
 
 
 @pytest.mark.parametrize("forged", [FORGERY, "<repo_name><|endoftext|>"])
@@ -243,14 +250,16 @@ def test_a_model_without_vision_refuses_images(model):
 
 
 @pytest.fixture
-def variant(request, source, gguf):
+def variant(request, source, starter):
     """A model on the same engine, with a projector or another chat template."""
     started = []
 
     def start(*arguments, **settings):
         if "base_url" not in source:
-            return Model(gguf, temperature=0, **settings)
-        started.append(context := request.getfixturevalue("llama_server")("-m", gguf, "-c", 2048, "-np", 1, *arguments))
+            return Model(starter, temperature=0, **settings)
+        started.append(
+            context := request.getfixturevalue("llama_server")("-m", starter, "-c", 2048, "-np", 1, *arguments)
+        )
         return Model(base_url=context.__enter__().url, temperature=0)
 
     yield start
@@ -258,6 +267,7 @@ def variant(request, source, gguf):
         context.__exit__(None, None, None)
 
 
+@pytest.mark.slow
 def test_twelve_images_are_counted_exactly_and_seen(variant):
     images = [png((20 * n, 0, 0)) for n in range(12)]
     with variant("--mmproj", tiny.projector(), mmproj_path=tiny.projector()) as model:
@@ -267,6 +277,7 @@ def test_twelve_images_are_counted_exactly_and_seen(variant):
 
 
 @pytest.mark.parametrize("name", ["google-gemma-2-2b-it", "Qwen-Qwen2.5-7B-Instruct"])
+@pytest.mark.slow
 def test_another_template_is_counted_exactly_and_calls_tools(variant, name):
     path = upstream.source() / "models" / "templates" / f"{name}.jinja"
     messages = History.raw([("system", "Be brief."), "Hello.", "Add 2 and 9."])

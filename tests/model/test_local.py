@@ -95,9 +95,10 @@ def test_parallel_calls_have_their_own_ids_and_a_cut_off_one_leaves_no_markup(mo
         assert (cut.text, len(cut.tool_calls), cut.state) == ("", 1, "length")
 
 
-def test_a_call_that_the_model_opens_by_itself_is_held_to_the_schema(model, monkeypatch):
+def test_a_call_that_the_model_opens_by_itself_is_held_to_the_schema(starter, monkeypatch):
     from turnchain.engines.local.sampler import Sampler
 
+    model = Model(starter, temperature=0)
     opening, choose = model.tokenize('<tool_call>\n{"name": "add",'), Sampler.choose
     monkeypatch.setattr("turnchain.engines.local.constraint._MOST_FORCED", 0)
     monkeypatch.setattr(Sampler, "choose", lambda *arguments: opening.pop(0) if opening else choose(*arguments))

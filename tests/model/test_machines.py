@@ -55,8 +55,8 @@ def test_the_window_shrinks_first_and_then_layers_leave_the_gpu(free, given, fit
     assert sizes.fitted(LocalSettings(model_path="", **given), 131072, 0) == fitted
 
 
-def test_a_fitted_model_answers_and_a_second_one_shares_its_weights(gguf, tmp_path, monkeypatch, caplog):
-    shutil.copy(gguf, path := tmp_path / "model.gguf")
+def test_a_fitted_model_answers_and_a_second_one_shares_its_weights(starter, tmp_path, monkeypatch, caplog):
+    shutil.copy(starter, path := tmp_path / "model.gguf")
     readings = iter([[MARGIN + path.stat().st_size], [0]])
     monkeypatch.setattr(memory, "free_on_gpus", lambda: next(readings))
     first, second = Model(path, max_tokens=1), Model(path, max_tokens=1)
@@ -69,7 +69,7 @@ def test_a_fitted_model_answers_and_a_second_one_shares_its_weights(gguf, tmp_pa
 @pytest.mark.parametrize(
     ("spare", "settings"), [(2**26, "use_mmap=True"), (2**26, "use_mmap=False"), (2**30, "n_ctx=10**6")]
 )
-def test_running_out_of_memory_says_so(gguf, spare, settings):
+def test_running_out_of_memory_says_so(starter, spare, settings):
     code = f"""
         import resource, sys, psutil, turnchain
         model = turnchain.Model(sys.argv[1], {settings})
@@ -78,7 +78,7 @@ def test_running_out_of_memory_says_so(gguf, spare, settings):
         try: model.generate("Hi", max_tokens=1)
         except turnchain.errors.EngineError as error: print(error)
     """
-    printed = python(code, gguf)
+    printed = python(code, starter)
     assert printed.startswith("Out of memory") and "download it again" not in printed
 
 

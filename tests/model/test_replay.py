@@ -20,6 +20,7 @@ def fresh_process(gguf, messages, **options):
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.8, "seed": 5}], ids=["greedy", "seeded"])
+@pytest.mark.slow
 def test_every_warm_reply_of_12_turns_equals_a_fresh_processes(gguf, sampling):
     history, options = History(), {**sampling, "max_tokens": 24}
     with Model(gguf, n_ctx=1024) as model:
@@ -49,7 +50,9 @@ def test_a_cancelled_reply_replays_as_far_as_it_went(model):
     assert model.replay(stream.reply.receipt, stream.reply.history).text == stream.reply.text
 
 
-def test_replay_names_the_input_that_differs(model):
+@pytest.mark.slow
+def test_replay_names_the_input_that_differs(starter):
+    model = Model(starter, temperature=0, prepare=False)
     inputs = {"system_prompt": "Be brief.", "profile": Profile(prefix="Q: "), "tools": [ADD], "schema": City}
     others = {
         "system_prompt": "Be long.",
@@ -76,7 +79,7 @@ def test_an_edited_or_unknown_receipt_is_noticed(model):
     reply = model.generate("Invent a story.", temperature=1, seed=1)
     with pytest.raises(ReplayError, match="reply differs"):
         model.replay({**reply.receipt, "seed": 2}, reply.history)
-    for change in ({"receipt_version": 2}, {"seed": "x"}, {"dropped": [3]}):
+    for change in ({"receipt_version": 3}, {"seed": "x"}, {"dropped": [3]}):
         with pytest.raises(SnapshotError):
             model.replay({**reply.receipt, **change}, reply.history)
 

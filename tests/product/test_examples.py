@@ -32,12 +32,13 @@ def needs_a_trained_model(recipe):
 @pytest.mark.parametrize(
     "recipe",
     [
-        pytest.param(path, id=path.stem, marks=[pytest.mark.trained] * needs_a_trained_model(path))
+        pytest.param(path, id=path.stem, marks=pytest.mark.trained if needs_a_trained_model(path) else pytest.mark.slow)
         for path in RECIPES
         if path.stem != "ray_data"
     ],
 )
-def test_a_recipe_runs_and_what_it_stores_replays(recipe, request, gguf, tmp_path, monkeypatch, capsys):
+def test_a_recipe_runs_and_what_it_stores_replays(recipe, request, starter, tmp_path, monkeypatch, capsys):
+    gguf = starter
     if needs_a_trained_model(recipe):
         monkeypatch.setenv("MODEL", gguf := request.getfixturevalue("granite_path"))
         monkeypatch.setenv("EMBEDDER", request.getfixturevalue("minilm_path"))
@@ -45,7 +46,7 @@ def test_a_recipe_runs_and_what_it_stores_replays(recipe, request, gguf, tmp_pat
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     if recipe.stem in ("fleet", "hosted_model"):
-        url = request.getfixturevalue("server").url
+        url = request.getfixturevalue("starter_server").url
         monkeypatch.setattr(
             os, "environ", {**os.environ, "BASE_URL": url, "OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "x"}
         )
@@ -84,12 +85,13 @@ def test_the_tutorial_gives_the_right_answers(granite_path, minilm_path, tmp_pat
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != TUTORIAL], ids=lambda p: p.stem)
-def test_a_pages_examples_run_in_order(page, request, gguf, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_pages_examples_run_in_order(page, request, starter, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "model.gguf").symlink_to(gguf)
+    (tmp_path / "model.gguf").symlink_to(starter)
     code = "\n".join(examples(page))
     if "http://127.0.0.1:8080" in code:
-        code = code.replace("http://127.0.0.1:8080", request.getfixturevalue("server").url)
+        code = code.replace("http://127.0.0.1:8080", request.getfixturevalue("starter_server").url)
     exec(compile(code, page.name, "exec"), {"__name__": "example"})
 
 

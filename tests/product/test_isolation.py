@@ -27,7 +27,7 @@ def test_a_missing_extra_gives_its_install_command(gguf, absent, use, extra):
     assert f'pip install ".[{extra}]"' in python(code, gguf)
 
 
-def test_a_server_needs_no_llama_cpp_python(server):
+def test_a_server_needs_no_llama_cpp_python(starter_server):
     code = """
         import sys
         sys.modules.update(dict.fromkeys(["llama_cpp", "numpy", "llguidance"]))
@@ -35,7 +35,7 @@ def test_a_server_needs_no_llama_cpp_python(server):
         model = turnchain.Model(base_url=sys.argv[1], max_tokens=9, temperature=0)
         print(model.generate("What is the capital of France?"))
     """
-    assert "Paris" in python(code, server.url)
+    assert "Paris" in python(code, starter_server.url)
 
 
 def test_both_frameworks_work_with_no_network_and_empty_caches(gguf, tmp_path):

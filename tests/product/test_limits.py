@@ -50,6 +50,7 @@ def test_it_is_refused_quickly(name):
     assert reason in python(CAPPED, code)
 
 
+@pytest.mark.slow
 def test_ten_times_the_messages_take_about_ten_times_the_memory(tmp_path):
     def peak(turns):
         chat(turns).save(tmp_path / "chat.json")

@@ -15,6 +15,7 @@ WORDS = "apple river seven window tiger music paper green cloud horse bread nigh
 PROMPTS = [f"Repeat: {word}" for word in WORDS]
 
 
+@pytest.mark.slow
 def test_2000_mixed_requests_from_16_callers(gguf):
     # In a process of its own, so that the memory measured is this model's alone.
     print(python("import sys; from tests.product.test_soak import soak; soak(sys.argv[1])", gguf, cwd=ROOT))

@@ -67,6 +67,7 @@ def on_the_wire(history):
 
 
 @pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.slow
 def test_the_prompt_is_llama_servers_but_for_what_is_explained(llama_server, name):
     path, options = upstream.source() / "models" / "templates" / f"{name}.jinja", {"enable_thinking": True}
     with (

@@ -65,6 +65,8 @@ def test_the_count_is_what_the_engine_evaluates(model, monkeypatch):
         evaluated.extend(token for _, _, run in runs for token in run)
         return evaluate(context, runs, *options)
 
+    # Loading tries the kernels on tokens of its own.
+    model.engine()._started()
     monkeypatch.setattr(Context, "evaluate", record)
     messages = ORDINARY + step(1)
     reply = model.generate(messages, tools=[ADD])

@@ -59,6 +59,7 @@ def test_70_of_the_72_shipped_formats_are_native():
 
 
 @pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.slow
 def test_a_call_rendered_by_the_template_parses_back_at_every_split(name):
     template, format = shipped(name), shipped(name).format
     calls = [ToolCall("Book", ARGUMENTS), ToolCall("Switch", {"on": False, "side": "left"})]
@@ -81,9 +82,10 @@ FORCED += ["deepseek-ai-DeepSeek-V4", "meetkai-functionary-medium-v3.2", "micros
 
 
 @pytest.mark.parametrize("name", FORCED)
-def test_a_forced_call_is_valid_in_every_kind_of_format(gguf, name):
+@pytest.mark.slow
+def test_a_forced_call_is_valid_in_every_kind_of_format(starter, name):
     # The model knows none of these formats, so the grammar alone makes the call valid.
-    with Model(gguf, chat_template=upstream.template(name), temperature=0, max_tokens=200, prepare=False) as model:
+    with Model(starter, chat_template=upstream.template(name), temperature=0, max_tokens=200, prepare=False) as model:
         options = {"template_options": {"enable_thinking": False, "thinking": False}, "parallel_tool_calls": False}
         reply = model.generate("Flip it.", tools=[Switch], tool_choice="any", **options)
     (call,) = reply.tool_calls
@@ -234,9 +236,10 @@ def test_every_template_that_writes_thinking_has_it_read_back_apart():
 
 
 @pytest.mark.parametrize("name", ["Kimi-K3", "Cohere2MoE", "upstage-Solar-Open-100B", "tencent-Hy3"])
-def test_a_schema_follows_the_frame_that_the_prompt_leaves_open(gguf, name):
+@pytest.mark.slow
+def test_a_schema_follows_the_frame_that_the_prompt_leaves_open(starter, name):
     options = {"thinking": False, "enable_thinking": False, "reasoning": False}
-    with Model(gguf, chat_template=upstream.template(name), temperature=0, max_tokens=60, prepare=False) as model:
+    with Model(starter, chat_template=upstream.template(name), temperature=0, max_tokens=60, prepare=False) as model:
         no_thinking = dict.fromkeys(model.tokenize("think"), -100)
         reply = model.generate("Flip it.", schema=Switch, template_options=options, logit_bias=no_thinking)
     assert reply.parsed == Switch.model_validate_json(reply.text)

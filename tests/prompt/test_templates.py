@@ -36,6 +36,7 @@ def test_a_template_that_is_not_for_chat_is_refused(name):
 
 
 @pytest.mark.parametrize("name", CHAT)
+@pytest.mark.slow
 def test_no_text_is_lost_and_every_budget_renders(gguf, name):
     model = Model(gguf, chat_template=upstream.template(name))
     engine = model.engine()

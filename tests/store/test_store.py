@@ -119,6 +119,7 @@ def test_an_edited_row_fails_verify_and_load(store, store_url, edit):
             check()
 
 
+@pytest.mark.slow
 def test_a_turn_runs_the_same_statements_and_rows_at_100_and_100000_messages(store, model):
     statements, costs = [], []
     event.listen(store._database._engine, "after_cursor_execute", lambda *a: statements.append((a[2], len(a[3]))))
@@ -170,6 +171,7 @@ def save_for_ever(url, acknowledge):
         acknowledge.send(name)
 
 
+@pytest.mark.slow
 def test_100_kills_lose_no_acknowledged_turn(store, store_url):
     acknowledged, delays = [], random.Random(0)
     for _ in range(100):

@@ -8,7 +8,7 @@ from filelock import FileLock
 from tests.support import upstream
 from turnchain.engines.local.native import llama
 
-STARTERS = [f"starter {kind}" for kind in ("Q4_0", "IQ4_NL", "Q4_K_M", "F16")]
+SHALLOW = [f"shallow {kind}" for kind in ("Q4_0", "IQ4_NL", "Q4_K_M", "F16")]
 
 
 def copy_of(source, kind):

@@ -1,4 +1,4 @@
-"""Tiny GGUFs with random weights, which put any vocabulary or architecture through the real engine."""
+"""Tiny GGUFs, which put any vocabulary or architecture through the real engine at little cost."""
 
 import hashlib
 from copy import copy
@@ -115,6 +115,25 @@ def model(architecture="llama", vocabulary=None, *, added=(), tool_template=None
 
     extras = hashlib.sha256(repr((added, tool_template, sampling)).encode()).hexdigest()[:6]
     return _cached(f"{architecture}-{vocabulary or 'starter'}-{extras}", architecture, fill)
+
+
+def shallow():
+    """Three of the starter's 30 layers: its vocabulary, shapes and kernels, and nonsense that depends on the prompt."""
+    kept = ["2", "28", "29"]
+
+    def fill(writer, _):
+        starter = gguf.GGUFReader(starter_model())
+        writer.add_block_count(len(kept))
+        for name, field in starter.fields.items():
+            if not name.startswith("GGUF.") and name not in ("general.architecture", "llama.block_count"):
+                writer.add_key_value(name, field.contents(), *field.types)
+        for tensor in starter.tensors:
+            kind, layer, *rest = tensor.name.split(".")
+            if kind != "blk" or layer in kept:
+                name = ".".join([kind, str(kept.index(layer)), *rest]) if kind == "blk" else tensor.name
+                writer.add_tensor(name, tensor.data, raw_dtype=tensor.tensor_type)
+
+    return _cached("shallow", "llama", fill)
 
 
 def projector(width=576):

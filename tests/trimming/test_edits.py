@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.samples import ADD, chat, step, words
 from tests.trimming.test_trim import characters
-from turnchain import ContextOverflowError, History, Receipt, Summary, assemble, pin, read_result, trim
+from turnchain import ContextOverflowError, History, Model, Receipt, Summary, assemble, pin, read_result, trim
 from turnchain.errors import SettingError
 from turnchain.trimming.recall import index
 
@@ -169,7 +169,9 @@ def test_a_rare_word_is_found_among_thousands_of_common_ones():
     assert 0 in trim(history, 600, recall=200).recalled
 
 
-def test_recall_keeps_the_cached_prefix_replays_and_is_drawn(model):
+@pytest.mark.slow
+def test_recall_keeps_the_cached_prefix_replays_and_is_drawn(starter):
+    model = Model(starter, n_ctx=1024, max_tokens=16, temperature=0, prepare=False)
     history = BISCUIT + chat(60)
     first = model.generate(model.trim(history + "Tell about the harbour.", recall=150))
     window = model.trim(first.history + "What is my dog called?", recall=150)

@@ -134,10 +134,11 @@ def test_a_servers_model_writes_the_summary(server):
 
 
 @pytest.fixture
-def hosted(server):
-    return ChatOpenAI(base_url=server.url, api_key="-", max_tokens=16, temperature=0)
+def hosted(starter_server):
+    return ChatOpenAI(base_url=starter_server.url, api_key="-", max_tokens=16, temperature=0)
 
 
+@pytest.mark.slow
 def test_a_chain_on_a_hosted_model_keeps_its_summary_in_the_history(hosted, restart):
     chain = Assemble(key("history"), key("question")) | Trim(hosted, max_tokens=600, summary=60, recall=100)
     chain |= Append("assistant", hosted, allow_partial=True)
@@ -147,6 +148,7 @@ def test_a_chain_on_a_hosted_model_keeps_its_summary_in_the_history(hosted, rest
 
 
 @pytest.mark.parametrize("is_hosted", [False, True])
+@pytest.mark.slow
 def test_an_agent_is_shown_all_three_and_its_state_keeps_the_summary(gguf, hosted, is_hosted):
     llm = hosted if is_hosted else ChatLlamaCpp(model_path=gguf, n_ctx=1024, max_tokens=16, temperature=0)
     shown = []
@@ -163,6 +165,7 @@ def test_an_agent_is_shown_all_three_and_its_state_keeps_the_summary(gguf, hoste
 
 
 @pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.slow
 def test_every_chat_engine_recalls_and_summarises(gguf, name, received):
     llm = LlamaCPP(
         model_path=gguf, context_window=2048, max_new_tokens=8, temperature=0, model_kwargs={"prepare": False}
