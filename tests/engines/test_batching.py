@@ -70,14 +70,15 @@ def test_batched_replies_are_replayable_where_the_docs_promise_it(make, batch_lo
     assert all(check_against_lone_replies(batch_logits, make, prompts, n_ctx=512, max_tokens=12, flash_attn=flash_attn))
 
 
-@pytest.mark.parametrize("make", ["starter"], indirect=True)
+@pytest.mark.parametrize("make", ["shallow"], indirect=True)
 @pytest.mark.slow
 def test_that_holds_for_lanes_of_unlike_depth_that_end_at_different_times(make, batch_logits, monkeypatch):
     vacate, moves = Lanes._vacate, []
     monkeypatch.setattr(Lanes, "_vacate", lambda lanes, lane: moves.append(lane) or vacate(lanes, lane))
-    story = "Tell me a very long story."
-    prompts = [story, "Say yes.", f"{words(560)}\n{story}", "Name a color.", f"{words(270, 1)}\n{story}"]
-    assert all(check_against_lone_replies(batch_logits, make, prompts, max_tokens=40, flash_attn=False))
+    # Each reply runs to the window's end, so those in the second and fourth lanes end first.
+    prompts = [words(length, length) for length in (180, 330, 215, 320, 260)]
+    endless = {"n_ctx": 384, "max_tokens": None, "logit_bias": {0: -99, 2: -99}}
+    assert all(check_against_lone_replies(batch_logits, make, prompts, flash_attn=False, **endless))
     assert moves
 
 

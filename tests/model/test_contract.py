@@ -209,8 +209,10 @@ def test_grammar_and_logit_bias(model):
 
 
 def test_a_gbnf_rule_may_end_in_what_it_repeats(model):
-    reply = model.generate(QUESTIONS[0], grammar='root ::= text "."\ntext ::= [^\\n]+', max_tokens=60)
-    assert reply.state == "complete" and "Paris" in reply.text and reply.text.endswith(".")
+    # With its ending token favoured, the model ends at the first place where the grammar lets it.
+    grammar = 'root ::= text "."\ntext ::= [^\\n]+'
+    reply = model.generate(QUESTIONS[0], grammar=grammar, logit_bias={2: 100}, max_tokens=60)
+    assert (reply.state, reply.text) == ("complete", "The capital of France is Paris.")
 
 
 def test_the_schema_and_its_descriptions_are_shown_counted_and_trimmed_for(model):
