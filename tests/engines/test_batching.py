@@ -75,8 +75,8 @@ def test_batched_replies_are_replayable_where_the_docs_promise_it(make, batch_lo
 def test_that_holds_for_lanes_of_unlike_depth_that_end_at_different_times(make, batch_logits, monkeypatch):
     vacate, moves = Lanes._vacate, []
     monkeypatch.setattr(Lanes, "_vacate", lambda lanes, lane: moves.append(lane) or vacate(lanes, lane))
-    # Each reply runs to the window's end, so those in the second and fourth lanes end first.
-    prompts = [words(length, length) for length in (180, 330, 215, 320, 260)]
+    # Each reply runs to the window's end, so the long prompts end first, and leave a gap between the others.
+    prompts = [words(length, length) for length in (170, 330, 195, 320)]
     endless = {"n_ctx": 384, "max_tokens": None, "logit_bias": {0: -99, 2: -99}}
     assert all(check_against_lone_replies(batch_logits, make, prompts, flash_attn=False, **endless))
     assert moves

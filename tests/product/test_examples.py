@@ -80,8 +80,8 @@ def test_the_tutorial_gives_the_right_answers(granite_path, minilm_path, tmp_pat
     for code in tutorial(granite_path, minilm_path):
         exec(compile(code, TUTORIAL.name, "exec"), names)
         printed.append(capsys.readouterr().out)
-    chat, game, _, agent, in_langchain, in_llamaindex = printed
-    assert "Biscuit" in chat and game.strip() and "17" in agent and "1871" in in_langchain and "1871" in in_llamaindex
+    chat, food, _, agent, in_langchain, in_llamaindex = printed
+    assert chat.strip() and "Lisbon" in food and "17" in agent and "1871" in in_langchain and "1871" in in_llamaindex
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != TUTORIAL], ids=lambda p: p.stem)
