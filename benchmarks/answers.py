@@ -16,7 +16,9 @@ ASK = "{} Answer in a few words."
 
 
 def granite():
-    return Model(trained.path("granite"), n_ctx=WINDOW, n_threads=THREADS, temperature=0, prepare=False)
+    """With flash attention, since these requests are nearly all reading."""
+    settings = {"n_ctx": WINDOW, "n_threads": THREADS, "temperature": 0, "prepare": False, "flash_attn": True}
+    return Model(trained.path("granite"), **settings)
 
 
 def scored(folder, remembering):
@@ -96,8 +98,8 @@ def summarization_middleware(model, history):
 
     from turnchain.langchain import ChatLlamaCpp
 
-    llm = ChatLlamaCpp(model_path=trained.path("granite"), n_ctx=2 * WINDOW, n_threads=THREADS, temperature=0)
-    llm.max_tokens = RECALL
+    settings = {"n_ctx": 2 * WINDOW, "n_threads": THREADS, "temperature": 0, "prepare": False, "flash_attn": True}
+    llm = ChatLlamaCpp(model_path=trained.path("granite"), max_tokens=RECALL, **settings)
     limits = {"trigger": ("tokens", WINDOW - 4 * REPLY), "keep": ("tokens", WINDOW // 4)}
     middleware, messages = SummarizationMiddleware(llm, token_counter=model.count, **limits), []
     for message in history.to_langchain():

@@ -21,8 +21,8 @@ def run(report):
     files = {"model_path": trained.path("smolvlm"), "mmproj_path": trained.projector_path("smolvlm")}
     first, follow_up = Result([]), Result([])
     with Model(**files, n_ctx=4096, n_threads=THREADS, max_tokens=24, temperature=0, prepare=False) as model:
-        model.generate("What is this?", images=[picture(0)])
-        for number in range(1, 6):
+        model.generate("Hi", max_tokens=1)
+        for number in range(report.size(5, 1)):
             reply = model.generate("What is in this picture?", images=[picture(number)])
             first.seconds.append(reply.receipt.timings["first_token_s"])
             follow_up.seconds.append(

@@ -57,7 +57,7 @@ def test_any_prefix_is_reused(gguf, flash_attn):
 def test_a_cut_moves_the_cache_and_the_model_still_sees_what_was_kept(starter, flash_attn, between):
     model = fast(starter, max_tokens=1, flash_attn=flash_attn)
     system, kept = History([("system", "Be brief.")]), History([RECIPE, ("assistant", "Thank you."), "Is it sweet?"])
-    before = model.generate(system + chat(8, 30) + kept, conversation="ada")
+    before = model.generate(system + chat(3, 30) + kept, conversation="ada")
     model.batch(between)
     after_cut = system + kept + before.message + "Repeat the recipe exactly."
     reply = model.generate(after_cut, conversation="ada", max_tokens=24)

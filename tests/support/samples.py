@@ -49,8 +49,12 @@ def step(number, result="ok", calls=1):
     return [Message("assistant", tool_calls=made), *(Message("tool", result, tool_call_id=call.id) for call in made)]
 
 
-def png(colour):
-    Image.new("RGB", (40, 30), colour).save(data := io.BytesIO(), "PNG")
+# SmolVLM cuts this shape into five tiles, and the usual one into thirteen, each of which takes seconds.
+STRIP = (160, 40)
+
+
+def png(colour, size=(40, 30)):
+    Image.new("RGB", size, colour).save(data := io.BytesIO(), "PNG")
     return data.getvalue()
 
 

@@ -6,7 +6,7 @@ from llama_index.core.agent.workflow import FunctionAgent, ReActAgent
 
 from tests.conftest import trained_model
 from tests.support import trained
-from tests.support.samples import png, replay_in_a_new_process
+from tests.support.samples import STRIP, png, replay_in_a_new_process
 from tests.trained.test_granite import get_weather
 from turnchain import Model, Store
 from turnchain.langchain import ChatLlamaCpp, TrimMiddleware
@@ -55,7 +55,7 @@ async def test_a_llamaindex_agents_replies_replay_from_the_store(granite_path, s
 def test_a_follow_up_sees_the_image_without_reading_it_again(store):
     path, projector = trained_model("smolvlm"), trained.projector_path("smolvlm")
     with Model(path, mmproj_path=projector, n_ctx=2048, max_tokens=12, temperature=0) as model:
-        first = model.generate("Is this a photograph?", images=[png("red")])
+        first = model.generate("Is this a photograph?", images=[png("red", STRIP)])
         store.save("t", first.history)
         second = model.generate("What color is it?", history=Store(store.url).load("t"))
     # Each tile of an image takes 64 tokens, so none of them was read again.

@@ -6,7 +6,7 @@ import pytest
 
 from tests.conftest import trained_model
 from tests.support import trained
-from tests.support.samples import png
+from tests.support.samples import STRIP, png
 from turnchain import Model
 
 pytestmark = pytest.mark.trained
@@ -40,7 +40,7 @@ def open_model(request, llama_server):
 def test_an_image_stands_where_the_template_puts_it_and_is_seen(open_model):
     model, options = (
         open_model("smolvlm", trained.projector_path("smolvlm")),
-        {"images": [png("red")], "max_tokens": 12},
+        {"images": [png("red", STRIP)], "max_tokens": 12},
     )
     assert (
         model.render("What color is this?", **options)

@@ -4,16 +4,25 @@ import pytest
 
 from tests.support.agents import FILE_SIZE, in_langchain, in_llamaindex, read_file, turns
 from tests.support.samples import chat, step, words
-from turnchain import History, Model, langchain, llamaindex
+from turnchain import History, Message, Model, ToolCall, langchain, llamaindex
 
 pytestmark = pytest.mark.trained
 
 
+def finished_reading(number):
+    call = ToolCall("read_file", {"name": (name := f"report-{number}.txt")}, f"call{number}")
+    steps = Message("assistant", tool_calls=(call,)), Message("tool", read_file(name), tool_call_id=call.id)
+    return [f"Read the file {name}.", *steps, ("assistant", f"I have read {name}.")]
+
+
 @pytest.mark.parametrize("run", [in_langchain, in_llamaindex])
 async def test_an_agent_reads_more_than_its_window_and_is_still_shown_its_first_turn(granite_path, run):
-    history = await run(granite_path, [read_file], turns(4), window=900, recall=150)
+    # `python run.py bench large_results` makes 30 calls. Here all but the last have been made already.
+    fact, *_, request, question = turns(5)
+    earlier = [fact, ("assistant", "Noted."), *map(finished_reading, range(4))]
+    history = await run(granite_path, [read_file], [request, question], earlier, window=900, recall=150)
     results = [len(message.content) for message in history if message.role == "tool"]
-    assert len(results) >= 4 and set(results) == {FILE_SIZE}
+    assert len(results) >= 5 and set(results) == {FILE_SIZE}
     last = history[-1].receipt
     assert 0 in last.dropped and last.recalled[0].position == 0
 
