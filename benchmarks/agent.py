@@ -46,9 +46,8 @@ def run(report):
     for subject in (subject for subject in report.subjects if subject.title == "Granite"):
         report.section("An agent with large tool results on Granite, per turn")
         exact = report.run("`TrimMiddleware`", ours, subject, True)
-        fast = report.run("`TrimMiddleware`, `exact=False`", ours, subject, False)
-        plain = report.run("`ContextEditingMiddleware`, default llama-server", theirs, subject)
-        tuned = report.run("`ContextEditingMiddleware`, tuned llama-server", theirs, subject, *peers.TUNED)
-        best = min(plain.mean, tuned.mean)
+        best = report.run("`ContextEditingMiddleware`, tuned llama-server", theirs, subject, *peers.TUNED).mean
+        if not report.options.quick:
+            best = min(best, report.run("`ContextEditingMiddleware`, default llama-server", theirs, subject).mean)
+            report.run("`TrimMiddleware`, `exact=False`", ours, subject, False)
         report.ratio("An agent against ContextEditingMiddleware", best, exact.mean, 2)
-        report.ratio("An agent, exact=False, against ContextEditingMiddleware", best, fast.mean, None)

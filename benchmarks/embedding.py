@@ -50,6 +50,6 @@ def run(report):
     report.section("Embedding 1,000 passages")
     contenders = {"turnchain, LangChain": langchain, "turnchain, LlamaIndex": llamaindex}
     contenders |= {"langchain-community": community, "llama-server": server}
-    chain, index, *peers = report.run_in_turns(2, contenders)
+    chain, index, *peers = report.run_in_turns(report.size(2, 1), contenders)
     for interface, mine in (("LangChain", chain), ("LlamaIndex", index)):
         report.ratio(f"Embedding, {interface}, against the faster peer", min(p.mean for p in peers), mine.mean, 1)
