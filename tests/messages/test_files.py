@@ -48,15 +48,6 @@ SAVED_AS = {
 }
 
 
-@pytest.fixture
-def load(tmp_path):
-    def write_and_load(data, **options):
-        (path := tmp_path / "chat.json").write_bytes(data if isinstance(data, bytes) else json.dumps(data).encode())
-        return History.load(path, **options)
-
-    return write_and_load
-
-
 @pytest.mark.parametrize("style", SAVED_AS)
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_every_format_however_saved_gives_one_hash(load, name, style):

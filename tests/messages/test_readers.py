@@ -116,15 +116,6 @@ DOCUMENTS = {
 }
 
 
-@pytest.fixture
-def load(tmp_path):
-    def write_and_load(data, **options):
-        (path := tmp_path / "chat.json").write_bytes(data if isinstance(data, bytes) else json.dumps(data).encode())
-        return History.load(path, **options)
-
-    return write_and_load
-
-
 def said(history):
     return [(m.role, m.content, [(call.name, call.arguments) for call in m.tool_calls]) for m in history]
 
