@@ -162,11 +162,10 @@ def test_an_escape_is_in_the_receipt_and_never_comes_back_in_a_reply(server, sep
 def test_a_trim_takes_few_round_trips_and_the_cache_is_used(server, calls):
     model, history = Model(base_url=server.url, max_tokens=2), chat(5000)
     reply = model.generate(model.trim(history + "Why?"))
-    # Three describe the server once, five count, one checks that its model is the same, and one asks.
-    assert len(calls) <= 10
+    assert len(calls) <= 9
     calls.clear()
     again = model.generate(model.trim(reply.history + "How?"))
-    assert len(calls) <= 6 and again.receipt.cached_tokens >= reply.receipt.input_tokens
+    assert len(calls) <= 5 and again.receipt.cached_tokens >= reply.receipt.input_tokens
     assert not again.receipt.replayable
 
 

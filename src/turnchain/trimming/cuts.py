@@ -135,8 +135,9 @@ class Cutter:
         def line(position: int) -> int:
             return math.ceil(float((self._bytes_before(position) - origin) * lines_per_byte))
 
-        # Lines far past `least` would only be counted and refused.
-        fixed = self.tokens(self.length)
+        # Lines far past `least` would only be counted and refused. Bytes tell where those begin, except that a new
+        # tool result may weigh as a stub while it is shown whole, so that takes a count.
+        fixed = self.tokens(self.length) if self._tip.message.role == "tool" else standing
         share = (least - fixed) / max(self.tokens(over) - fixed, 1) if fixed < math.inf else 0
         last = min(self._position(0.75 * share * self._size(over)) + 1, self.length)
         low, high = max(line(self._rule.cut_after(over)), 1), line(last) - 1
