@@ -10,12 +10,12 @@ _WRAPPERS = ("body", "params", "kwargs")
 
 
 def matches(conversation: Mapping[str, Any]) -> bool:
-    return _messages(_body(conversation)) is not None
+    return list_in(_body(conversation)) is not None
 
 
 def read(conversation: Mapping[str, Any]) -> list[Any]:
     body = _body(conversation)
-    messages = mended(part for message in _messages(body) or () for part in _results_apart(message))
+    messages = mended(part for message in list_in(body) or () for part in _results_apart(message))
     return [*system_of(body), *messages]
 
 
@@ -26,10 +26,10 @@ def system_of(body: Mapping[str, Any]) -> list[Any]:
 
 def _body(conversation: Mapping[str, Any]) -> Mapping[str, Any]:
     wrapped = (conversation.get(key) for key in _WRAPPERS)
-    return next((body for body in wrapped if isinstance(body, dict) and _messages(body) is not None), conversation)
+    return next((body for body in wrapped if isinstance(body, dict) and list_in(body) is not None), conversation)
 
 
-def _messages(body: Mapping[str, Any]) -> list[Any] | None:
+def list_in(body: Mapping[str, Any]) -> list[Any] | None:
     messages = body.get("messages", body.get("conversations"))
     return messages if isinstance(messages, list) else None
 

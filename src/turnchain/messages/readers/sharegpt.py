@@ -7,7 +7,7 @@ from typing import Any
 from turnchain.errors import SnapshotError
 from turnchain.messages import canonical
 from turnchain.messages.readers.calls import decoded, mended
-from turnchain.messages.readers.requests import system_of
+from turnchain.messages.readers.requests import list_in, system_of
 
 _CALL_ROLES = ("function_call",)
 _RESULT_ROLES = ("observation", "function_response", "tool", "function")
@@ -16,8 +16,8 @@ _TAGGED_RESULT = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)
 
 
 def matches(conversation: Mapping[str, Any]) -> bool:
-    turns = _turns(conversation)
-    return isinstance(turns, list) and bool(turns) and all(map(is_turn, turns))
+    turns = list_in(conversation) or []
+    return bool(turns) and all(map(is_turn, turns))
 
 
 def is_turn(item: Any) -> bool:
@@ -26,7 +26,7 @@ def is_turn(item: Any) -> bool:
 
 def read(conversation: Mapping[str, Any]) -> list[Any]:
     messages: list[Any] = []
-    for index, turn in enumerate(_turns(conversation)):
+    for index, turn in enumerate(list_in(conversation) or ()):
         speaker, value = turn["from"], turn["value"]
         if speaker in _CALL_ROLES:
             messages.append({"role": "assistant", "content": "", "tool_calls": _calls(value, index)})
@@ -38,10 +38,6 @@ def read(conversation: Mapping[str, Any]) -> list[Any]:
         else:
             messages.append(turn)
     return [*system_of(conversation), *mended(messages)]
-
-
-def _turns(conversation: Mapping[str, Any]) -> Any:
-    return conversation.get("messages", conversation.get("conversations"))
 
 
 def _calls(value: Any, index: int) -> list[Any]:
