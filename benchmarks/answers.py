@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from dataclasses import replace
 from functools import partial
 
 from benchmarks import locomo
@@ -11,22 +12,26 @@ from benchmarks.recall import RECALL, WINDOW
 from tests.support import trained
 from turnchain import History, Model, Recall
 
-REPLY, QUESTIONS_EACH, CONVERSATIONS = 32, 50, 2
+REPLY = 32
 ASK = "{} Answer in a few words."
+# With flash attention, since these requests are nearly all reading.
+SETTINGS = {"n_threads": THREADS, "temperature": 0, "prepare": False, "flash_attn": True}
 
 
-def granite():
-    """With flash attention, since these requests are nearly all reading."""
-    settings = {"n_ctx": WINDOW, "n_threads": THREADS, "temperature": 0, "prepare": False, "flash_attn": True}
-    return Model(trained.path("granite"), **settings)
+def sample(folder):
+    """Fifty questions, evenly spread, of each of the last two conversations."""
+    return [
+        replace(one, questions=one.questions[:: max(len(one.questions) // 50, 1)][:50])
+        for one in locomo.conversations(folder)[-2:]
+    ]
 
 
-def scored(folder, remembering):
+def scored(read, folder, remembering):
     """`remembering` turns a model and a history into a function from a question to the messages to answer."""
-    model, scores, seconds, tokens = granite(), [], [], []
-    for conversation in locomo.conversations(folder)[-CONVERSATIONS:]:
-        prompt_for, questions = remembering(model, conversation.history), conversation.questions
-        for question in questions[:: max(len(questions) // QUESTIONS_EACH, 1)][:QUESTIONS_EACH]:
+    model, scores, seconds, tokens = Model(trained.path("granite"), n_ctx=WINDOW, **SETTINGS), [], [], []
+    for conversation in read(folder):
+        prompt_for = remembering(model, conversation.history)
+        for question in conversation.questions:
             start = time.perf_counter()
             reply = model.generate(prompt_for(ASK.format(question.text)), max_tokens=REPLY, overflow="trim")
             seconds.append(time.perf_counter() - start)
@@ -98,8 +103,7 @@ def summarization_middleware(model, history):
 
     from turnchain.langchain import ChatLlamaCpp
 
-    settings = {"n_ctx": 2 * WINDOW, "n_threads": THREADS, "temperature": 0, "prepare": False, "flash_attn": True}
-    llm = ChatLlamaCpp(model_path=trained.path("granite"), max_tokens=RECALL, **settings)
+    llm = ChatLlamaCpp(model_path=trained.path("granite"), n_ctx=2 * WINDOW, max_tokens=RECALL, model_kwargs=SETTINGS)
     limits = {"trigger": ("tokens", WINDOW - 4 * REPLY), "keep": ("tokens", WINDOW // 4)}
     middleware, messages = SummarizationMiddleware(llm, token_counter=model.count, **limits), []
     for message in history.to_langchain():
@@ -124,4 +128,4 @@ def run(report):
         return print("\nanswers needs --locomo FOLDER.")
     report.section("Answers on LoCoMo, per question")
     for label, remembering in CONTENDERS.items():
-        report.run(label, scored, report.options.locomo, remembering)
+        report.run(label, scored, report.size(locomo.conversations, sample), report.options.locomo, remembering)
