@@ -98,6 +98,33 @@ def test_results_cost_what_the_window_does():
     assert sum(counted) < 600
 
 
+def requests_of_an_agent(turns, calls, size):
+    """Each history that an agent would send, with results of about `size` characters."""
+    sizes, history = random.Random(size), History()
+    for turn in range(turns):
+        yield (history := history + f"Read file {turn}.")
+        for number in range(turn * calls, (turn + 1) * calls):
+            yield (history := history + step(number, LOG[number:][: int(size * sizes.uniform(0.7, 1.3))]))
+        history += ("assistant", words(30, turn))
+
+
+@pytest.mark.parametrize(("turns", "calls", "size"), [(90, 1, 2800), (40, 3, 2800), (4, 30, 2800), (90, 1, 5000)])
+def test_an_agents_prompt_mostly_starts_as_the_last_one_did(turns, calls, size):
+    last, read = History(), 0
+    for history in requests_of_an_agent(turns, calls, size):
+        shown = trim(history, 4000, counter=lambda kept: characters(kept) // 4, step=0.45).history
+        same = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(last, shown, strict=False))))
+        last, read = shown, read + characters(History.raw(list(shown)[same:]))
+    assert read < 2.2 * characters(history)
+
+
+def test_a_very_large_result_pushes_earlier_turns_out_only_until_it_is_read():
+    history, rule = chat(200), {"counter": lambda kept: characters(kept) // 4, "step": 0.45}
+    for size in (12_000, 30_000):
+        after = trim(history + "Read it." + step(1, LOG[:size]) + ("assistant", "Done.") + "Why?", 4000, **rule)
+        assert after.shortened and after.tokens >= 0.55 * 4000
+
+
 def test_a_result_can_be_paged_through_and_searched():
     history = History(["Go.", step(1, LOG + "The key is under the flowerpot.\n" + LOG), step(2, "short")])
     pages = [read_result(history, position=at).rpartition("\n[")[0] for at in range(0, len(history[2].content), 1000)]

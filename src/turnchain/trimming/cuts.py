@@ -14,7 +14,7 @@ from turnchain.messages.history import History
 from turnchain.messages.indices import Indices
 from turnchain.trimming.protection import Unprotected
 
-_TOKENS_PER_BYTE = 0.25
+TOKENS_PER_BYTE = 0.25
 # Grid lines stand a little closer than the step allows, so that a denser stretch of text still has one in reach.
 _GRID_SHARE = 0.88
 _FINEST_LINES_PER_STEP = 2**20
@@ -96,7 +96,7 @@ class Cutter:
     def too_large(self, budget: float) -> int | None:
         """A position whose window is over the budget, though not by much. None if everything fits."""
         aim = 1.1 * max(budget, 1)
-        size = aim / _TOKENS_PER_BYTE
+        size = aim / TOKENS_PER_BYTE
         while (tokens := self.tokens(position := self._position(size))) <= budget:
             if not position:
                 return None
@@ -159,7 +159,7 @@ class Cutter:
         start = self._bytes_before(len(opening))
         end = self._rule.cut_after(self._position(self._total - start - 1.5 * budget))
         tokens = self.tokens_of(Indices([(0, end)])) - self.tokens_of(opening)
-        return tokens / (self._bytes_before(end) - start) if 0 < tokens < math.inf else _TOKENS_PER_BYTE
+        return tokens / (self._bytes_before(end) - start) if 0 < tokens < math.inf else TOKENS_PER_BYTE
 
     def upcoming(self, budget: int, step: float, current: Indices, turns: int) -> Indices | None:
         """What the next cut will drop, if it comes within so many turns like the latest ones."""

@@ -1,15 +1,16 @@
 """Makes a window fit by taking away: old tool results are shortened first, and then whole turns are dropped."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
 
 from turnchain.errors import ContextOverflowError, LimitError
-from turnchain.messages.indices import Indices
+from turnchain.messages.indices import Indices, Shortening
 from turnchain.trimming import shortening
 from turnchain.trimming.counters import Count
-from turnchain.trimming.cuts import Cutter
+from turnchain.trimming.cuts import TOKENS_PER_BYTE, Cutter
 from turnchain.trimming.edits import Edits
 from turnchain.trimming.protection import Protected, Unprotected
 from turnchain.trimming.rule import Rule
@@ -32,6 +33,7 @@ class _Shrinking:
         self._shown = window.source.without(window.dropped)
         self._protection = (Protected if rule.protect else Unprotected)(self._shown)
         self._step = rule.step if rule.drop == "oldest" else 0
+        self._counted: dict[tuple[Indices, tuple[Shortening, ...]], int] = {}
 
     def result(self) -> Window:
         cutter, tip = self._cutter(self._without, "weight"), self._shown.tip
@@ -44,7 +46,7 @@ class _Shrinking:
     def _shortened(self) -> Window:
         cutter = self._cutter(self._with_stubs, "short_weight")
         if cutter.tokens(cutter.length) <= self._budget:
-            dropped = self._cut(cutter, self._budget)
+            dropped = self._held(cutter, self._cut(cutter, self._budget))
             edits = self._restored(self._with_stubs(dropped))
             return self._finished(edits, self._tokens(edits), cutter, dropped)
         # The latest results cannot fit whole. The earlier turns get half of the room, and the results the rest.
@@ -61,7 +63,7 @@ class _Shrinking:
 
     def _cutter(self, edits_for: Callable[[Indices], Edits], weight: str) -> Cutter:
         def count(dropped: Indices) -> int:
-            return self._count(edits_for(dropped).apply(self._source))
+            return self._count_with(edits_for(dropped))
 
         return Cutter(self._shown, count, attrgetter(weight), self._protection, newest=self._rule.drop == "newest")
 
@@ -70,6 +72,20 @@ class _Shrinking:
         if cutter.tokens_without(dropped) > budget:
             raise self._overflow(cutter)
         return dropped
+
+    def _held(self, cutter: Cutter, dropped: Indices) -> Indices:
+        """A cut that a new result forced stays once that result is short. Else it would swing on every request."""
+        if not (self._step and dropped):
+            return dropped
+        stubs = shortening.stubs(self._shown, dropped)
+        length = shortening.heaviest_moment(self._shown, stubs, self._step * self._budget / TOKENS_PER_BYTE)
+        if length == len(self._shown):
+            return dropped
+        then = _Shrinking(Window.of(self._shown[:length]), self._budget, self._count, self._rule)
+        forced = then._cutter(then._with_stubs, "short_weight").best(self._budget, self._step)
+        held = cutter.dropped(forced[-1] + 1) if forced else dropped
+        keeps_enough = (1 - self._step) ** 2 * self._budget <= cutter.tokens_without(held) <= self._budget
+        return held if len(held) > len(dropped) and keeps_enough else dropped
 
     def _finished(self, edits: Edits, tokens: float, cutter: Cutter, dropped: Indices) -> Window:
         def upcoming(turns: int) -> Indices | None:
@@ -96,19 +112,28 @@ class _Shrinking:
         return replace(edits, shortened=edits.shortened + cuts)
 
     def _restored(self, edits: Edits) -> Edits:
-        """Spare room goes back to the newest results. With a cache to keep, only to those of the last two turns."""
-        tip = self._source.tip
-        since = tip.prefix(max(tip.last_user - 1, 0)).last_user if self._step else 0
-        cuts = edits.shortened
+        """Spare room goes back to the newest results. With a cache to keep, the first whole one changes rarely."""
+        stubs = edits.shortened
 
         def with_whole(count: int) -> Edits:
-            return replace(edits, shortened=cuts[: len(cuts) - count])
+            return replace(edits, shortened=stubs[: len(stubs) - count])
 
-        return with_whole(largest(sum(cut.position >= since for cut in cuts), lambda n: self._fits(with_whole(n))))
+        most = largest(len(stubs), lambda count: self._fits(with_whole(count)))
+        if not (self._step and most):
+            return with_whole(most)
+        recent = min(shortening.in_last_two_turns(self._source, stubs), most)
+        full_enough = (1 - self._step) * self._budget
+        fewest = bisect_left(range(recent), True, key=lambda count: self._tokens(with_whole(count)) >= full_enough)
+        return with_whole(shortening.steadiest(self._source, stubs, fewest, most))
+
+    def _count_with(self, edits: Edits) -> int:
+        if (key := (edits.dropped, edits.shortened)) not in self._counted:
+            self._counted[key] = self._count(edits.apply(self._source))
+        return self._counted[key]
 
     def _tokens(self, edits: Edits) -> float:
         try:
-            return self._count(edits.apply(self._source))
+            return self._count_with(edits)
         except LimitError:
             return math.inf
 
