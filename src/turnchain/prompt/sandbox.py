@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from turnchain.errors import LimitError, TemplateError, TemplateTimeoutError
@@ -18,6 +19,7 @@ from turnchain.errors import LimitError, TemplateError, TemplateTimeoutError
 MAX_PROMPT_CHARACTERS = 4 * 2**20
 MAX_SECONDS = 3.0
 _GROWING = {"center", "expandtabs", "indent", "join", "ljust", "replace", "rjust", "zfill"}
+_DICT_ATTRIBUTES, _PLAIN_TYPES = frozenset(dir(dict)), (str, int, bool, list, dict)
 _render = threading.local()
 
 
@@ -27,9 +29,10 @@ def check_length(length: int) -> None:
 
 
 def _checked(value: Any) -> Any:
-    if time.thread_time() > _render.deadline:
+    # A thread's own time takes a system call to read, and cannot run ahead of the clock.
+    if time.monotonic() > _render.earliest_deadline and time.thread_time() > _render.deadline:
         raise TemplateTimeoutError(f"The chat template ran for more than {MAX_SECONDS:g} seconds.")
-    if isinstance(value, str | list | tuple):
+    if isinstance(value, (str, list, tuple)) and len(value) > MAX_PROMPT_CHARACTERS:
         check_length(len(value))
     return value
 
@@ -96,6 +99,16 @@ class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
     concat = staticmethod(_join)
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A message's field and a namespace's variable are most of all lookups, and need none of Jinja's checks."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if type(value) in _PLAIN_TYPES:
+                return value
+        return super().getattr(obj, attribute)
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Kimi's templates keep a queue. Each list that a template can reach is a copy."""
         return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
@@ -150,7 +163,7 @@ def compile_template(source: str) -> Callable[..., str]:
         ) from error
 
     def render(**variables: Any) -> str:
-        _render.deadline = time.thread_time() + MAX_SECONDS
+        _render.earliest_deadline, _render.deadline = time.monotonic() + MAX_SECONDS, time.thread_time() + MAX_SECONDS
         try:
             return template.render(variables)
         except (LimitError, TemplateTimeoutError):
