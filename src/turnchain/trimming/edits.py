@@ -34,8 +34,9 @@ class Edits:
         """What the model is to see: one message for each that is not dropped."""
         if not (self.shortened or self.summary or self.recalled or self.context):
             return source.without(self.dropped)
-        kept = list(source.without(self.dropped))
-        places = {index: place for place, index in enumerate(self.dropped.complement(len(source)))}
+        shown = self.dropped.complement(len(source))
+        kept = [message for start, stop in shown.ranges for message in source.tip.prefix(stop).since(start)]
+        places = {index: place for place, index in enumerate(shown)}
         for cut in self.shortened:
             if (place := places.get(cut.position)) is not None:
                 kept[place] = replace(kept[place], content=_with_a_gap(kept[place], cut))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from turnchain.messages.indices import Excerpt
@@ -15,8 +16,10 @@ _CANDIDATES = 100
 _NEIGHBOURS = {-2: 0.15, -1: 0.3, 0: 1, 1: 0.5, 2: 0.25}
 _MEANING_WEIGHT = 0.5
 _LONGEST_QUERY = 2000
-_INTRODUCTION_TOKENS, _BYTES_PER_TOKEN = 30, 4
-_FULL_ENOUGH, _TRIES = 0.9, 3
+_INTRODUCTION_TOKENS = 30
+# A little under the usual rate for English, since too much text costs a second count.
+_BYTES_PER_TOKEN = 3.85
+_FULL_ENOUGH, _TRIES = 0.87, 3
 
 
 def with_recalled(window: Window, limit: int, count: Count, embedder: Any) -> Window:
@@ -25,10 +28,10 @@ def with_recalled(window: Window, limit: int, count: Count, embedder: Any) -> Wi
     room = limit - base - _INTRODUCTION_TOKENS
     if room <= 0 or not source.tip.last_user:
         return window
-    ranked = _ranked(window, embedder)
-    sizes = {piece: len(recalled_line(source, piece).encode()) + 1 for piece in ranked[: max(room // 8, 8)]}
+    ranked = _ranked(window, embedder, most=max(room // 8, 8))
+    sizes = {piece: len(recalled_line(source, piece).encode()) + 1 for piece in ranked}
     # Bytes stand in for tokens while choosing. Each count corrects their rate, and one is usually enough.
-    best, allowance, tries = window, float(room * _BYTES_PER_TOKEN), 0
+    best, allowance, tries = window, room * _BYTES_PER_TOKEN, 0
     while (tries < _TRIES or best is window) and (chosen := _within(sizes, allowance)):
         candidate = window.edited(recalled=_joined(chosen))
         if candidate.edits == best.edits:
@@ -45,7 +48,7 @@ def with_recalled(window: Window, limit: int, count: Count, embedder: Any) -> Wi
     return best
 
 
-def _ranked(window: Window, embedder: Any) -> list[Excerpt]:
+def _ranked(window: Window, embedder: Any, most: int) -> list[Excerpt]:
     source = window.source
     question = source.last_question.content if source.last_question else ""
     if len(question) > _LONGEST_QUERY:
@@ -64,7 +67,7 @@ def _ranked(window: Window, embedder: Any) -> list[Excerpt]:
                         scores[number + offset] += weight * share * score / top
         order = sorted((n for n in scores if 0 <= n < before), key=lambda number: (-scores[number], -number))
         pieces = (index.pieces[number] for number in order)
-        return [piece for piece in pieces if piece.position in window.dropped]
+        return list(islice((piece for piece in pieces if piece.position in window.dropped), most))
 
 
 def _within(sizes: dict[Excerpt, int], allowance: float) -> list[Excerpt]:
