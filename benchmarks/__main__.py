@@ -10,7 +10,7 @@ NAMES = [
     *("rag", "agent", "many_chats", "resume", "stream", "shared_prompt"),
     *("tool_calls", "extraction", "structured", "images"),
     *("recall", "answers", "summaries", "large_results", "embedding"),
-    *("trimming", "features"),
+    *("trimming", "features", "interfaces"),
 ]
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from tests.model.test_contract import CAPITALS, QUESTIONS
 from tests.model.test_local import CALL
 from tests.support import upstream
-from tests.support.samples import ADD, City, words
-from turnchain import History
+from tests.support.samples import ADD, City, chat, words
+from turnchain import History, Message
 from turnchain.engines.local.engine import LocalEngine
 from turnchain.engines.local.pool import Pool
 from turnchain.errors import SettingError
@@ -118,6 +118,24 @@ def test_an_agent_outgrows_its_window_finishes_and_keeps_its_state(llm, received
     assert all([m.content for m in prompt.messages[:2]] == ["Read.", messages[0].text] for prompt in received)
     receipt = messages[-1].response_metadata["receipt"]
     assert receipt["dropped"] and receipt["messages_sha256"] == History.of([("system", "Read."), *messages[:-1]]).sha256
+
+
+def test_an_agents_state_is_hashed_once_and_again_when_it_is_edited(gguf, monkeypatch):
+    llm = ChatLlamaCpp(model_path=gguf, n_ctx=256, max_tokens=1, prepare=False)
+    agent, messages = create_agent(llm, [], middleware=[TrimMiddleware()]), chat(200).to_langchain()
+    hashed, to_json = [], Message.to_json
+    monkeypatch.setattr(Message, "to_json", lambda message: hashed.append(message) or to_json(message))
+
+    def hashed_to_ask(question):
+        hashed.clear()
+        messages[:] = agent.invoke({"messages": [*messages, question]})["messages"]
+        count = len(hashed)
+        assert messages[-1].response_metadata["receipt"]["messages_sha256"] == History(messages[:-2]).sha256
+        return count
+
+    assert hashed_to_ask("One?") > 400 and hashed_to_ask("Two?") < 100
+    messages[3].content = "Edited in place."
+    assert hashed_to_ask("Three?") > 400
 
 
 async def test_an_agent_gives_a_structured_response(llm):

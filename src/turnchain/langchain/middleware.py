@@ -11,6 +11,7 @@ from turnchain.langchain.calls import Call
 from turnchain.langchain.chat_model import ChatLlamaCpp
 from turnchain.langchain.steps import Trim
 from turnchain.messages.export import langchain_metadata
+from turnchain.messages.history import History
 from turnchain.messages.message import Message
 from turnchain.trimming.counters import Counter
 from turnchain.trimming.rule import Drop, Remembering
@@ -20,6 +21,8 @@ try:
     from langchain.agents.middleware import AgentMiddleware, ModelRequest
 except ModuleNotFoundError as error:
     raise MissingExtraError("TrimMiddleware needs LangChain's agents. Run: pip install langchain") from error
+
+_MOST_REMEMBERED = 16
 
 
 class TrimOptions(Remembering, total=False):
@@ -40,13 +43,21 @@ class TrimMiddleware(AgentMiddleware[Any, Any]):
     def __init__(self, llm: Runnable[Any, Any] | None = None, **options: Unpack[TrimOptions]) -> None:
         super().__init__()
         self._llm, self._options = llm, options
+        self._recent: list[History] = []
+
+    def _history(self, request: ModelRequest[Any]) -> History:
+        """An agent gives its whole state on every call. It is read anew, in case it was edited, but hashed once."""
+        history = History.raw(_messages(request))
+        others = [earlier for earlier in self._recent if not history.tip.take_over_hashing(earlier.tip)]
+        self._recent = [*others, history][-_MOST_REMEMBERED:]
+        return history
 
     def _window(self, request: ModelRequest[Any]) -> Window:
         # A structured response is bound after this point, as a schema or as one more tool.
         schema: dict[str, Any] = getattr(request.response_format, "to_model_kwargs", dict)()
         llm = (self._llm or request.model).bind(**schema | request.model_settings)
         tools = [*request.tools, *(spec.schema for spec in getattr(request.response_format, "schema_specs", ()))]
-        return Trim(llm, tools=tools, **self._options).invoke(_messages(request)).window
+        return Trim(llm, tools=tools, **self._options).invoke(self._history(request)).window
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
         window = self._window(request)

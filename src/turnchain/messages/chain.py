@@ -148,6 +148,17 @@ class Link:
         state.update(b"]}")
         return str(state.hexdigest())
 
+    def take_over_hashing(self, earlier: "Link") -> bool:
+        """If this chain continues an equal one, it need not hash those messages again. Says whether it does."""
+        if earlier.length > self.length:
+            return False
+        own = self.prefix(earlier.length)
+        if not all(mine.message == theirs.message for mine, theirs in zip(own.back(), earlier.back(), strict=True)):
+            return False
+        if hashed := next((link for link in earlier.back() if link.hashes), None):
+            own.prefix(hashed.length).hashes = hashed.hashes
+        return True
+
     def _hash(self) -> dict[int, Any]:
         # The version opens a snapshot, so 1 and 2 are both hashed until a message rules version 1 out. Images are rare
         # enough that the first one may hash all before it again.
