@@ -90,7 +90,7 @@ def _same(given, wanted):
     if isinstance(wanted, dict):
         return _fits(given, wanted)
     if isinstance(wanted, list):
-        return isinstance(given, list) and len(given) == len(wanted) and all(map(_same, given, wanted))
+        return isinstance(given, list) and len(given) == len(wanted) and all(map(_same, given, wanted, strict=True))
     if isinstance(wanted, str):
         return isinstance(given, str) and _plain(given) == _plain(wanted)
     return given == wanted and isinstance(given, bool) == isinstance(wanted, bool)

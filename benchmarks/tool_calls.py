@@ -80,7 +80,7 @@ def _calls(response):
     try:
         made = response.raise_for_status().json()["choices"][0]["message"].get("tool_calls", ())
         return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in made]
-    except (httpx.HTTPStatusError, ValueError):
+    except httpx.HTTPStatusError, ValueError:
         return None
 
 

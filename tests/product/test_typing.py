@@ -80,6 +80,14 @@ def test_each_public_class_and_function_has_a_docstring_of_its_own():
     assert [value for value in defined if not ast.get_docstring(ast.parse(inspect.getsource(value)).body[0])] == []
 
 
+def test_each_public_signature_can_be_inspected():
+    """Annotations are evaluated only then, so a name that was imported for type checkers alone would fail."""
+    values = [getattr(sys.modules[module], name) for module, names in PUBLIC.items() for name in names]
+    members = [member for value in values if inspect.isclass(value) for member in vars(value).values()]
+    functions = [one for one in (getattr(one, "__func__", one) for one in values + members) if inspect.isfunction(one)]
+    assert len(functions) > 100 and all(isinstance(inspect.signature(one), inspect.Signature) for one in functions)
+
+
 def test_cookbooks_import_only_public_names():
     trees = (ast.parse(recipe.read_text(encoding="utf-8")) for recipe in RECIPES)
     imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]

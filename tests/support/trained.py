@@ -31,7 +31,7 @@ SOURCES = {
 }
 BY_DEFAULT = ("granite", "smolvlm", "minilm")
 # The converter has an environment of its own, so that nothing else needs torch.
-_CONVERTER_NEEDS = ["torch==2.13.0", "transformers>=5,<6", "sentencepiece", "protobuf", "pillow"]
+_CONVERTER_NEEDS = ["torch==2.16.0", "transformers>=5,<6", "sentencepiece", "protobuf", "pillow"]
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 _EMBED = """
 import json, sys, transformers

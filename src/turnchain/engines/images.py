@@ -3,7 +3,7 @@
 import io
 import os
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from turnchain.errors import ImageError, LimitError
 from turnchain.messages.message import MAX_IMAGE_BYTES, MAX_IMAGES
@@ -13,7 +13,7 @@ class PillowImage(Protocol):
     def save(self, fp: Any, format: str | None = None) -> None: ...
 
 
-Image: TypeAlias = bytes | str | os.PathLike[str] | PillowImage
+type Image = bytes | str | os.PathLike[str] | PillowImage
 """An encoded image, its path, or a Pillow image."""
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from turnchain.messages.display import printable
 
@@ -26,7 +26,7 @@ class Progress:
     total: int
 
 
-Reporting: TypeAlias = Callable[[Progress], object] | bool | None
+type Reporting = Callable[[Progress], object] | bool | None
 """A function to call, True for a bar, or False for neither. None shows a bar in a terminal or a notebook."""
 
 

@@ -78,7 +78,7 @@ class Engine(Protocol):
     def turns_ahead(self) -> int:
         """How many turns before a cut the pauses should start on the window behind it."""
 
-    def for_replay(self, runtime: str) -> "Engine":
+    def for_replay(self, runtime: str) -> Engine:
         """This engine, or one beside it that has the kernels which a receipt's `runtime` names."""
 
     def close(self, *, wait: bool) -> None: ...

@@ -72,6 +72,6 @@ def _bias(given: Any) -> dict[int, float]:
         bias = {int(token): max(min(float(by), 1e9), -1e9) for token, by in ({} if given is None else given).items()}
         if any(token < 0 or math.isnan(by) for token, by in bias.items()):
             raise ValueError
-    except (AttributeError, TypeError, ValueError):
+    except AttributeError, TypeError, ValueError:
         raise SettingError("logit_bias must map token ids to numbers.") from None
     return bias

@@ -69,7 +69,7 @@ class ChatLlamaCpp(CallAwareChatModel, ChatSettings):
     def _resolve_model_profile(self) -> ModelProfile | None:
         try:
             facts = self.core.facts
-        except (TurnchainError, AttributeError):  # During construction there is no core yet.
+        except TurnchainError, AttributeError:  # During construction there is no core yet.
             return None
         profile = ModelProfile(
             text_inputs=True,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda, RunnableParallel
@@ -29,7 +29,7 @@ from turnchain.trimming.rule import Drop, Recall, Summary
 from turnchain.trimming.trim import trim
 from turnchain.trimming.window import Window
 
-ChatModel: TypeAlias = Runnable[Any, Any] | Model
+type ChatModel = Runnable[Any, Any] | Model
 """A chat model, bare or with tools, retries or fallbacks around it."""
 
 

@@ -25,7 +25,7 @@ class Stop:
             self._stream.cancel()
 
 
-class Stoppable(Generator[Any, Any, None]):
+class Stoppable(Generator[Any, Any]):
     """After `cancel`, and after a `close` during a read, the reader gets the end of the cancelled reply."""
 
     def __init__(self, items: Any, stop: Stop) -> None:

@@ -57,7 +57,7 @@ class FittedChatEngine(BaseChatEngine):
         memory: HistoryMemory | None = None,
         chat_history: Messages = None,
         **settings: Unpack[EngineSettings],
-    ) -> "FittedChatEngine":
+    ) -> FittedChatEngine:
         """By default with LlamaIndex's `Settings.llm` and a new memory, which is given `recall` and `summary`."""
         kwargs: dict[str, Any] = dict(settings)
         llm = llm or Settings.llm

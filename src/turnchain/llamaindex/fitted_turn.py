@@ -98,17 +98,17 @@ class _Streaming(StreamingAgentChatResponse):
         self.metadata, self.cancel = turn.report, turn.leave
 
     @property
-    def response_gen(self) -> Generator[str, None, None]:
+    def response_gen(self) -> Generator[str]:
         try:
             yield from super().response_gen
         finally:
             if self.chat_stream:
                 self.chat_stream.close()
 
-    def async_response_gen(self) -> AsyncGenerator[str, None]:
+    def async_response_gen(self) -> AsyncGenerator[str]:
         pieces = super().async_response_gen()
 
-        async def read() -> AsyncGenerator[str, None]:
+        async def read() -> AsyncGenerator[str]:
             try:
                 async for piece in pieces:
                     yield piece

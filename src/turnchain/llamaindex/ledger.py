@@ -26,7 +26,7 @@ def ends_turn(message: Message) -> bool:
 class Ledger(InProcess):
     """`publish` is told the history after each change, and how many of its last messages are in open turns."""
 
-    def __init__(self, store: "Store | None", name: str | None, publish: Callable[[History, int], None]) -> None:
+    def __init__(self, store: Store | None, name: str | None, publish: Callable[[History, int], None]) -> None:
         self._store, self._name, self.publish = store, name, publish
         self._key = name or "this memory"
         self._kept = History().as_loaded(self._key)

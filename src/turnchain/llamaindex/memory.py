@@ -94,7 +94,7 @@ class HistoryMemory(BaseMemory):
     @classmethod
     def from_defaults(  # type: ignore[override]
         cls, chat_history: Messages = None, llm: LLM | None = None, **settings: Unpack[MemorySettings]
-    ) -> "HistoryMemory":
+    ) -> HistoryMemory:
         """`chat_history` is anything that History.of takes. With a `store`, it seeds a name that is still empty."""
         kwargs: dict[str, Any] = dict(settings)
         if unknown := kwargs.keys() - cls.model_fields.keys():

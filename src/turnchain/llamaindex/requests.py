@@ -53,7 +53,7 @@ class Call:
             turn.announced = source.last_question.content
         try:
             yield
-        except (Exception, asyncio.CancelledError, KeyboardInterrupt):
+        except Exception, asyncio.CancelledError, KeyboardInterrupt:
             turn.fail()
             raise
 
@@ -99,7 +99,7 @@ def fit_context(
         call = read(messages, {"schema": schema})
         try:
             model.trim(call.window, **call.options)
-        except (ContextOverflowError, LimitError):
+        except ContextOverflowError, LimitError:
             return False
         return True
 

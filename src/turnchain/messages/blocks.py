@@ -41,7 +41,7 @@ class Content:
     attachments: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, blocks: Any, role: str) -> "Content":
+    def of(cls, blocks: Any, role: str) -> Content:
         if not isinstance(blocks, list | None):
             raise MessageError(f"A message's content must be text or a list of blocks, not {type(blocks).__name__}.")
         content = cls()

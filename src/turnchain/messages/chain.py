@@ -57,20 +57,20 @@ class Link:
         "version",
         "weight",
     )
-    graft: "tuple[list[Message], Link] | None"
+    graft: tuple[list[Message], Link] | None
     hashes: dict[int, Any] | None
-    jump: "Link"
+    jump: Link
     last_pin: int
     last_system: int
     last_user: int
     length: int
     message: Message
-    parent: "Link"
+    parent: Link
     short_weight: int
     version: int
     weight: int
 
-    def then(self, message: Message) -> "Link":
+    def then(self, message: Message) -> Link:
         link = Link()
         link.length = length = self.length + 1
         if length > MAX_MESSAGES:
@@ -89,13 +89,13 @@ class Link:
         link.hashes = link.graft = None
         return link
 
-    def extend(self, messages: Iterable[Message]) -> "Link":
+    def extend(self, messages: Iterable[Message]) -> Link:
         link = self
         for message in messages:
             link = link.then(message)
         return link
 
-    def join(self, tail: "Link") -> "Link":
+    def join(self, tail: Link) -> Link:
         """This chain followed by `tail`.
 
         A chat puts the same opening before a growing history on every turn. The result is noted on the history's
@@ -116,20 +116,20 @@ class Link:
         tail.graft = (opening, joined)
         return joined
 
-    def first(self, holds: Callable[["Link"], bool]) -> "Link":
+    def first(self, holds: Callable[[Link], bool]) -> Link:
         """The shortest prefix for which `holds`, which must be true here and stay true as a chain grows."""
         link = self
         while link.length and holds(link.parent):
             link = link.jump if holds(link.jump) else link.parent
         return link
 
-    def prefix(self, length: int) -> "Link":
+    def prefix(self, length: int) -> Link:
         link = self
         while link.length > length:
             link = link.jump if link.jump.length >= length else link.parent
         return link
 
-    def back(self) -> Iterator["Link"]:
+    def back(self) -> Iterator[Link]:
         link = self
         while link.length:
             yield link
@@ -148,7 +148,7 @@ class Link:
         state.update(b"]}")
         return str(state.hexdigest())
 
-    def take_over_hashing(self, earlier: "Link") -> bool:
+    def take_over_hashing(self, earlier: Link) -> bool:
         """If this chain continues an equal one, it need not hash those messages again. Says whether it does."""
         if earlier.length > self.length:
             return False

@@ -38,29 +38,29 @@ class History(Sequence[Message], Drawable):
             one_system(EMPTY, self.tip)
 
     @classmethod
-    def at(cls, tip: Link, heads: tuple[Head, ...] = ()) -> "History":
+    def at(cls, tip: Link, heads: tuple[Head, ...] = ()) -> History:
         history = object.__new__(cls)
         history.tip, history.heads = tip, heads
         return history
 
     @classmethod
-    def of(cls, value: Messages) -> "History":
+    def of(cls, value: Messages) -> History:
         """Read strings, (role, text) pairs, OpenAI dicts, either framework's messages, or any step's output."""
         return value if isinstance(value, History) else cls(value)
 
     @classmethod
-    def raw(cls, value: Messages) -> "History":
+    def raw(cls, value: Messages) -> History:
         """Like `of`, but system messages may stand anywhere."""
         return read(value)
 
-    def as_loaded(self, name: str) -> "History":
+    def as_loaded(self, name: str) -> History:
         """These messages as what `name` holds. All that is appended or assembled after them is then new."""
         return History.at(self.tip, (Head(name, 0, len(self), self.sha256),))
 
     def head(self, name: str) -> Head | None:
         return next((head for head in self.heads if head.name == name), None)
 
-    def joined(self, other: "History") -> "History":
+    def joined(self, other: History) -> History:
         """Like `+`, but system messages may stand anywhere."""
         moved = (head._replace(start=head.start + len(self)) for head in other.heads)
         return History.at(self.tip.join(other.tip), (*self.heads, *moved))
@@ -72,7 +72,7 @@ class History(Sequence[Message], Drawable):
         *,
         allow_partial: bool = False,
         **fields: Unpack[MessageFields],
-    ) -> "History":
+    ) -> History:
         """A longer history. Takes a role and its text, a message, or a `Reply` (whose turn is completed)."""
         if isinstance(role, str):
             if content is None and not fields:
@@ -94,16 +94,16 @@ class History(Sequence[Message], Drawable):
                 )
         return History.at(self.tip.join(one_system(self.tip, added)), self.heads)
 
-    def __add__(self, other: Messages) -> "History":
+    def __add__(self, other: Messages) -> History:
         if hasattr(other, "turn"):
             return self.append(other)
         one_system(self.tip, (added := read(other)).tip)
         return self.joined(added)
 
-    def __radd__(self, other: Messages) -> "History":
+    def __radd__(self, other: Messages) -> History:
         return History.of(other) + self
 
-    def without(self, dropped: Indices) -> "History":
+    def without(self, dropped: Indices) -> History:
         """The messages that remain. The cost follows them, not the dropped ones."""
         if not dropped.ranges:
             return self
@@ -133,7 +133,7 @@ class History(Sequence[Message], Drawable):
         return snapshot.write(self.tip, portable=portable)
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "History":
+    def from_json(cls, text: str | bytes) -> History:
         """Read what `to_json` wrote."""
         return cls.at(snapshot.read(files.single_document(text)))
 
@@ -142,7 +142,7 @@ class History(Sequence[Message], Drawable):
         files.write_atomically(path, snapshot.write_with_marks(self.tip))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], conversation: str | int | None = None) -> "History":
+    def load(cls, path: str | os.PathLike[str], conversation: str | int | None = None) -> History:
         """Read a conversation file of any known format. `conversation` picks one, by key, number or title."""
         return cls.at(files.load(path, conversation))
 
@@ -177,8 +177,8 @@ class History(Sequence[Message], Drawable):
     @overload
     def __getitem__(self, index: int) -> Message: ...
     @overload
-    def __getitem__(self, index: slice) -> "History": ...
-    def __getitem__(self, index: int | slice) -> "Message | History":
+    def __getitem__(self, index: slice) -> History: ...
+    def __getitem__(self, index: int | slice) -> Message | History:
         if not isinstance(index, slice):
             if not -len(self) <= index < len(self):
                 raise IndexError(f"A history of {len(self)} messages has no message {index}.")
@@ -214,7 +214,7 @@ class History(Sequence[Message], Drawable):
         as_document = core_schema.plain_serializer_function_ser_schema(cls.to_document)
         return core_schema.no_info_plain_validator_function(cls.of, serialization=as_document)
 
-    def __deepcopy__(self, memo: Any) -> "History":
+    def __deepcopy__(self, memo: Any) -> History:
         return self
 
     def __repr__(self) -> str:

@@ -36,18 +36,18 @@ class Indices(Sequence[int]):
         self.ranges = tuple(merged)
 
     @classmethod
-    def of(cls, positions: Iterable[int]) -> "Indices":
+    def of(cls, positions: Iterable[int]) -> Indices:
         return cls((position, position + 1) for position in positions)
 
-    def complement(self, length: int) -> "Indices":
+    def complement(self, length: int) -> Indices:
         """The positions below `length` that are not in here."""
         edges = [0, *(min(edge, length) for edge in chain.from_iterable(self.ranges)), length]
         return Indices(zip(edges[::2], edges[1::2], strict=True))
 
-    def shifted(self, by: int) -> "Indices":
+    def shifted(self, by: int) -> Indices:
         return Indices((max(start + by, 0), stop + by) for start, stop in self.ranges)
 
-    def select(self, inner: "Indices") -> "Indices":
+    def select(self, inner: Indices) -> Indices:
         """The items at the positions `inner`."""
         found, offset = [], 0
         for start, stop in self.ranges:
@@ -55,7 +55,7 @@ class Indices(Sequence[int]):
             offset += stop - start
         return Indices(found)
 
-    def __or__(self, other: "Indices") -> "Indices":
+    def __or__(self, other: Indices) -> Indices:
         return Indices(self.ranges + other.ranges)
 
     def __len__(self) -> int:

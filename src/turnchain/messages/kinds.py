@@ -1,7 +1,7 @@
 """Names for the kinds of value that the public functions take, for editors and type checkers."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, TypeAlias, TypedDict
+from typing import Any, Protocol, TypedDict
 
 from turnchain.messages.message import InvalidCall, Message, ToolCall
 from turnchain.messages.receipt import Receipt
@@ -50,11 +50,11 @@ class MessageFields(TypedDict, total=False):
     thinking: str
 
 
-MessageLike: TypeAlias = str | Message | tuple[str, Any] | Mapping[str, Any] | FrameworkMessage | OpenAIMessage
+type MessageLike = str | Message | tuple[str, Any] | Mapping[str, Any] | FrameworkMessage | OpenAIMessage
 """One message: a user's text, a Message, a (role, text) pair, an OpenAI dict, or a framework's message."""
-Messages: TypeAlias = MessageLike | HoldsHistory | PromptValue | Iterable["Messages"] | None
+type Messages = MessageLike | HoldsHistory | PromptValue | Iterable[Messages] | None
 """A message, a History, a Window, a Reply, a prompt's output, or a list of any of these."""
-Schema: TypeAlias = Mapping[str, Any] | type
+type Schema = Mapping[str, Any] | type
 """A JSON Schema, or a Pydantic class."""
-Tool: TypeAlias = Mapping[str, Any] | type
+type Tool = Mapping[str, Any] | type
 """A tool in OpenAI's or Anthropic's shape, or a Pydantic class."""

@@ -71,7 +71,7 @@ class Receipt(Mapping[str, Any]):
         return canonical.dumps(dict(self))
 
     @classmethod
-    def of(cls, value: "Mapping[str, Any] | str") -> "Receipt":
+    def of(cls, value: Mapping[str, Any] | str) -> Receipt:
         """Read a receipt from its JSON text or its dict."""
         if isinstance(value, Receipt):
             return value

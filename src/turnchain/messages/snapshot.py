@@ -102,7 +102,7 @@ def read_record(record: Any, kept: Any, texts: Mapping[str, str] | None = None) 
     if "images" in record:
         try:
             fields["images"] = tuple(base64.b64decode(text, validate=True) for text in record["images"])
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise MessageError("Its images must be a list of base64 texts.") from None
     if "tool_calls" in record:
         calls = record["tool_calls"]

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from turnchain.engines.files import check_exists
 from turnchain.engines.progress import show_log
@@ -39,7 +39,6 @@ from turnchain.trimming.rule import Drop, Recall, Summary, read_rule
 from turnchain.trimming.trim import fit
 from turnchain.trimming.window import Window
 
-T = TypeVar("T")
 _DEFAULTABLE = frozenset(Defaults.__annotations__)
 
 
@@ -233,7 +232,7 @@ class Model:
             foresight.summarise_ahead(fitted, engine, reply.history, pause, self.summary_writer(reply.history, pause))
 
     @overload
-    def generate(self, prompt: Messages, *, schema: type[T], **options: Unpack[WithTools]) -> Reply[T]: ...
+    def generate[T](self, prompt: Messages, *, schema: type[T], **options: Unpack[WithTools]) -> Reply[T]: ...
     @overload
     def generate(self, prompt: Messages, **options: Unpack[Options]) -> Reply: ...
     def generate(self, prompt: Messages, **options: Any) -> Reply:
@@ -241,7 +240,7 @@ class Model:
         return self._run(prompt, options).wait()
 
     @overload
-    async def agenerate(self, prompt: Messages, *, schema: type[T], **options: Unpack[WithTools]) -> Reply[T]: ...
+    async def agenerate[T](self, prompt: Messages, *, schema: type[T], **options: Unpack[WithTools]) -> Reply[T]: ...
     @overload
     async def agenerate(self, prompt: Messages, **options: Unpack[Options]) -> Reply: ...
     async def agenerate(self, prompt: Messages, **options: Any) -> Reply:
@@ -258,7 +257,7 @@ class Model:
         return AsyncStream(self._run(prompt, options, streamed=True))
 
     @overload
-    def batch(
+    def batch[T](
         self,
         prompts: Iterable[Messages],
         *,
@@ -271,7 +270,7 @@ class Model:
         self, prompts: Iterable[Messages], *, return_exceptions: Literal[False] = False, **options: Unpack[Options]
     ) -> list[Reply]: ...
     @overload
-    def batch(
+    def batch[T](
         self, prompts: Iterable[Messages], *, schema: type[T], return_exceptions: bool, **options: Unpack[WithTools]
     ) -> list[Reply[T] | TurnchainError]: ...
     @overload

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-class Rebuilt(Generic[T]):
+class Rebuilt[T]:
     def __init__(self, fields: Any, model: T) -> None:
         self._fields, self.model = _copied(fields), model
 
-    def following(self, fields: Any, make: Callable[[], T]) -> "Rebuilt[T]":
+    def following(self, fields: Any, make: Callable[[], T]) -> Rebuilt[T]:
         """This one while `fields` are as they were, or else a new one. The weights stay shared."""
         return self if fields == self._fields else Rebuilt(fields, make())
 

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any, Generic
-
-from typing_extensions import TypeVar
+from typing import Any
 
 from turnchain.messages.history import History
 from turnchain.messages.message import InvalidCall, Message, ToolCall
@@ -12,11 +10,9 @@ from turnchain.messages.receipt import Receipt, State
 from turnchain.prompt.request import Logprob
 from turnchain.trimming.window import Passage, Window
 
-Parsed = TypeVar("Parsed", covariant=True, default=Any)
-
 
 @dataclass(frozen=True, kw_only=True)
-class Reply(Generic[Parsed]):
+class Reply[Parsed = Any]:
     """An answer, with its receipt and the history that it makes longer."""
 
     text: str
@@ -46,7 +42,7 @@ class Reply(Generic[Parsed]):
         thinking: str,
         parsed: Any = None,
         logprobs: tuple[Logprob, ...] | None = None,
-    ) -> "Reply":
+    ) -> Reply:
         assert answer.receipt
         request = window.source
         results = list(takewhile(lambda message: message.role == "tool", reversed(request)))

@@ -39,7 +39,7 @@ class Request:
     is_replay: bool = False
 
     @classmethod
-    def read(cls, prompt: Any, options: Mapping[str, Any]) -> "Request":
+    def read(cls, prompt: Any, options: Mapping[str, Any]) -> Request:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise SettingError(f"Unknown option {', '.join(sorted(unknown))}. docs/model.md lists them all.")
         given = {name: value for name, value in options.items() if value is not None}

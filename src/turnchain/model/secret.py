@@ -1,12 +1,12 @@
 """A key in a Pydantic field of either framework's adapters."""
 
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from pydantic import SecretStr
 
 if TYPE_CHECKING:
     # Callers give plain text, which Pydantic wraps.
-    Secret: TypeAlias = SecretStr | str
+    type Secret = SecretStr | str
 else:
     Secret = SecretStr
 

@@ -19,7 +19,7 @@ class Vocabulary(Protocol):
     bos: int | None
     adds_bos: bool
 
-    def tokenize(self, text: str) -> "array[int]":
+    def tokenize(self, text: str) -> array[int]:
         """llama.cpp's tokens for `text`, with special tokens parsed and none added."""
 
 
@@ -46,7 +46,7 @@ class Encoder:
     def escape(self, text: str) -> str:
         return escaping.marked(text, self._openings)
 
-    def encode(self, rendered: str) -> list["array[int]"]:
+    def encode(self, rendered: str) -> list[array[int]]:
         """The tokens before, between and after the prompt's images."""
         runs = [self._encode(text) for text in rendered.split(IMAGE)]
         bos = self._vocabulary.bos
@@ -54,7 +54,7 @@ class Encoder:
             runs[0].insert(0, bos)
         return runs
 
-    def _encode(self, text: str) -> "array[int]":
+    def _encode(self, text: str) -> array[int]:
         tokens, parts = array("i"), ["", *self._split(text), ""]
         for index in range(1, len(parts), 2):
             before, piece, after = parts[index - 1 : index + 2]
@@ -64,7 +64,7 @@ class Encoder:
                 tokens.append(self.special[after])
         return tokens
 
-    def _between(self, before: str, piece: str, after: str) -> "array[int]":
+    def _between(self, before: str, piece: str, after: str) -> array[int]:
         """Tokenized with its neighbours, because they decide whether spaces are added or stripped."""
         # Apart, the halves of any markup in outside text are only text.
         first, *rest = escaping.cut_inside(piece, self._guarded)
@@ -76,7 +76,7 @@ class Encoder:
                 tokens += self._continue(part)
         return tokens[bool(before) : len(tokens) - bool(after)]
 
-    def _continue(self, text: str) -> "array[int]":
+    def _continue(self, text: str) -> array[int]:
         """Tokens for text in mid-sentence, without the space that some vocabularies put before a new text."""
         if self._adds_space:
             tokens = self._vocabulary.tokenize("\n" + text)

@@ -72,7 +72,7 @@ class Logprob:
     bytes: bytes
     """Exact, also where the token is only a part of a character."""
     logprob: float
-    top: tuple["Logprob", ...] = ()
+    top: tuple[Logprob, ...] = ()
     """The likeliest tokens at this place, best first."""
 
 
@@ -91,5 +91,5 @@ class Delta:
     def __bool__(self) -> bool:
         return bool(self.text or self.thinking or self.tool_calls or self.invalid_calls or self.logprobs)
 
-    def __add__(self, other: "Delta") -> "Delta":
+    def __add__(self, other: Delta) -> Delta:
         return Delta(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))

@@ -128,7 +128,7 @@ def _records(prompt: Prompt, can: Abilities, escape: Escape) -> list[Record]:
 def _as_call(invalid: InvalidCall) -> ToolCall:
     try:
         return ToolCall(invalid.name or "unknown", invalid.text, invalid.id)
-    except (MessageError, LimitError):
+    except MessageError, LimitError:
         return ToolCall(invalid.name or "unknown", {}, invalid.id)
 
 

@@ -166,7 +166,7 @@ def compile_template(source: str) -> Callable[..., str]:
         _render.earliest_deadline, _render.deadline = time.monotonic() + MAX_SECONDS, time.thread_time() + MAX_SECONDS
         try:
             return template.render(variables)
-        except (LimitError, TemplateTimeoutError):
+        except LimitError, TemplateTimeoutError:
             raise
         except Exception as error:
             raise TemplateError(f"The chat template failed: {error}") from error

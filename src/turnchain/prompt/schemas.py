@@ -99,7 +99,7 @@ class Keys:
     """The schema for keys that are not listed, or None if there may be none."""
 
     @classmethod
-    def of(cls, schema: Schema, *, open_if_empty: bool = True) -> "Keys":
+    def of(cls, schema: Schema, *, open_if_empty: bool = True) -> Keys:
         """An object that lists its properties gets no others unless it says so: a model would only invent them."""
         listed = {name: value for name, value in field(schema, "properties", dict).items() if value is not False}
         required = {name: listed.get(name, {}) for name in field(schema, "required", list) if isinstance(name, str)}

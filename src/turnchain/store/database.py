@@ -19,7 +19,7 @@ def read_url(target: str | os.PathLike[str]) -> URL:
     text = os.fspath(target)
     try:
         url = make_url(text) if "://" in text else URL.create("sqlite", database=text)
-    except (ArgumentError, ValueError):
+    except ArgumentError, ValueError:
         raise SettingError(
             "The store's URL cannot be read. Give a file's path, or postgresql://user@host/name."
         ) from None

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 from sqlalchemy import Connection, delete, insert, select, union, update
 
@@ -19,8 +19,6 @@ from turnchain.store import rows, schema
 from turnchain.store.database import Database, read_url
 from turnchain.store.schema import former_heads, heads, messages
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _REMEMBERED = 256
 _HEADS = select(heads.c.name, heads.c.message, heads.c.updated, messages.c.length, messages.c.sha256).outerjoin(
     messages, messages.c.id == heads.c.message
@@ -35,7 +33,7 @@ class Conversation:
     updated: str
 
 
-def _awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+def _awaitable[**P, T](method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     @wraps(method)
     async def in_a_thread(*arguments: P.args, **options: P.kwargs) -> T:
         return await asyncio.to_thread(method, *arguments, **options)

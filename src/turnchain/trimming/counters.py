@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from importlib.util import find_spec
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from turnchain.errors import CounterError, SettingError
 from turnchain.messages import canonical
@@ -41,7 +41,7 @@ class HoldsModel(Protocol):
     def core(self) -> PromptCounter: ...
 
 
-Counter: TypeAlias = PromptCounter | HoldsModel | str | Count
+type Counter = PromptCounter | HoldsModel | str | Count
 """A Model or its adapter in a framework, a tiktoken encoding's name, or a function from a History to its tokens."""
 
 

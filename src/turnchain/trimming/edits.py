@@ -58,7 +58,7 @@ class Edits:
             insertions.append((next(after_the_cut, questions[-1]), f"{_SUMMARY}\n{_quoted(self.summary.text)}\n\n"))
         return insertions
 
-    def shifted(self, by: int) -> "Edits":
+    def shifted(self, by: int) -> Edits:
         """The same edits, once `by` messages have been put first."""
         return replace(
             self,
@@ -67,7 +67,7 @@ class Edits:
             recalled=tuple(excerpt._replace(position=excerpt.position + by) for excerpt in self.recalled),
         )
 
-    def joined(self, later: "Edits") -> "Edits":
+    def joined(self, later: Edits) -> Edits:
         """These edits, and those of a later part of the same conversation."""
         return Edits(
             self.dropped | later.dropped,

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain, zip_longest
-from typing import TypeVar
 
 from turnchain.messages.history import History
 from turnchain.trimming.recall.words import FUNCTION_WORDS, terms
 
-T = TypeVar("T")
 _POINTING_BACK = frozenset(
     "it its they them their that those this these he him his she her one ones else other same".split()  # noqa: SIM905
 )
@@ -27,7 +25,7 @@ def queries(history: History) -> list[str]:
     return [in_context] if _leans(question) else [question, in_context]
 
 
-def merged(results: Sequence[Sequence[T]], identity: Callable[[T], Hashable]) -> list[T]:
+def merged[T](results: Sequence[Sequence[T]], identity: Callable[[T], Hashable]) -> list[T]:
     """The results of the queries in turns, each once. The second query adds at most one to their number."""
     if len(results) == 1:
         return list(results[0])

@@ -45,7 +45,7 @@ class WrittenSummary:
         return {"text": self.text, "covers": self.covers, "sha256": self.sha256, "receipt": receipt}
 
     @classmethod
-    def from_dict(cls, record: Any, inputs: Inputs = ()) -> "WrittenSummary":
+    def from_dict(cls, record: Any, inputs: Inputs = ()) -> WrittenSummary:
         match record:
             case {"text": str(text), "covers": int(covers), "sha256": str(sha256), "receipt": receipt}:
                 return cls(text, covers, sha256, receipt and Receipt.of(receipt), inputs)
@@ -57,7 +57,7 @@ class WrittenSummary:
         return tuple((_OWN_INPUT + name, text) for name, text in self.inputs)
 
     @classmethod
-    def kept_on(cls, message: Message) -> "WrittenSummary | None":
+    def kept_on(cls, message: Message) -> WrittenSummary | None:
         if not message.inputs or (record := dict(message.inputs).get(NAME)) is None:
             return None
         own = ((name.removeprefix(_OWN_INPUT), text) for name, text in message.inputs if name.startswith(_OWN_INPUT))

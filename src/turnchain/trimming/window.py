@@ -52,7 +52,7 @@ class Window(Drawable):
     """How it was trimmed, so that a later trim recalls and summarises in the same way."""
 
     @classmethod
-    def of(cls, value: Any) -> "Window":
+    def of(cls, value: Any) -> Window:
         """The window that `value` carries, or one that shows all of its messages."""
         if isinstance(carried := getattr(value, "window", value), Window):
             return carried
@@ -90,10 +90,10 @@ class Window(Drawable):
         """The retrieved text that stands before the question, in this prompt only."""
         return self.edits.context
 
-    def edited(self, **changes: Any) -> "Window":
+    def edited(self, **changes: Any) -> Window:
         return replace(self, edits=replace(self.edits, **changes), tokens=None)
 
-    def around(self, seen: History, start: int) -> "Window | None":
+    def around(self, seen: History, start: int) -> Window | None:
         """This window with what stands before and after it in `seen`, provided that it is at `start`, unchanged."""
         messages, kept = list(seen), list(self.history)
         before, after = messages[:start], messages[start + len(kept) :]
@@ -102,7 +102,7 @@ class Window(Drawable):
         window = self.extended(History(after)) if after else self
         return window.after(before) if before else window
 
-    def extended(self, messages: Any) -> "Window":
+    def extended(self, messages: Any) -> Window:
         """This window with `messages` added at the end. An answer among them keeps the summary for later turns."""
         messages = History.of(messages)
         if self.summary and any(message.role == "assistant" for message in messages):
@@ -110,7 +110,7 @@ class Window(Drawable):
         longer = replace(self, source=self.source + messages, tokens=None)
         return replace(longer.edited(context=""), passages=()) if messages.tip.last_user else longer
 
-    def after(self, opening: History | Sequence[Message]) -> "Window":
+    def after(self, opening: History | Sequence[Message]) -> Window:
         """This window with `opening` put first."""
         by, upcoming = len(opening), self.upcoming
         return replace(

@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
 
 from turnchain.errors import ModelLoadError
 
-AnyPath = TypeVar("AnyPath", Path, PurePosixPath)
 _PROJECTOR = "mmproj"
 # Projectors, importance matrices and draft models lie beside a model, and are GGUF files too.
 _NOT_MODELS = (_PROJECTOR, "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
@@ -71,7 +69,7 @@ def choose_projector(files: Sequence[str], model: str) -> str | None:
     return str(min(beside, key=distance)) if beside else None
 
 
-def shards(path: AnyPath) -> list[AnyPath]:
+def shards[AnyPath: (Path, PurePosixPath)](path: AnyPath) -> list[AnyPath]:
     """`path`, or all the files of a model that was split as name-00001-of-0000N.gguf."""
     found = _SHARD.search(path.name)
     if not found or int(found[1]) != 1:

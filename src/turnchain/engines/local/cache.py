@@ -31,14 +31,14 @@ class Saved:
     trusted: bool = True
     """False if its engine is exact, and it may not hold the numbers that a cold, lone evaluation gives."""
     conversation: str = ""
-    tokens: "array[int] | None" = None
+    tokens: array[int] | None = None
     """With `conversation`, what it takes to shift the state at a cut."""
 
 
 class Cache:
     """`rewinds` is False for models whose saved state serves only prompts that contain all of it."""
 
-    def __init__(self, capacity: int, disk: "Disk | None", *, rewinds: bool) -> None:
+    def __init__(self, capacity: int, disk: Disk | None, *, rewinds: bool) -> None:
         self.capacity, self.disk, self._rewinds = capacity, disk, rewinds
         self._entries: list[Saved] = []
 

@@ -35,7 +35,7 @@ class Picture:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    content: "array[int] | Picture"
+    content: array[int] | Picture
     key: bytes
     """Names this chunk and all before it."""
     cells: int
@@ -48,7 +48,7 @@ _BEFORE_ALL = Chunk(array("i"), b"", 0, 0)
 
 
 def split(
-    parts: Sequence["array[int] | Picture"], control: frozenset[int], ends_line: Callable[[int], bool], *, short: bool
+    parts: Sequence[array[int] | Picture], control: frozenset[int], ends_line: Callable[[int], bool], *, short: bool
 ) -> list[Chunk]:
     """With `short`, nearly every message is a chunk, so that even a short reply can be read in a pause."""
     contents: list[array[int] | Picture] = []
@@ -67,7 +67,7 @@ def by_token(chunks: Sequence[Chunk]) -> list[Chunk]:
     return continued(_BEFORE_ALL, contents)
 
 
-def continued(last: Chunk, contents: Iterable["array[int] | Picture"]) -> list[Chunk]:
+def continued(last: Chunk, contents: Iterable[array[int] | Picture]) -> list[Chunk]:
     """The chunks of `contents`, when they follow `last`."""
     chunks: list[Chunk] = []
     key, cells, position = last.key, last.cells, last.position
@@ -81,7 +81,7 @@ def continued(last: Chunk, contents: Iterable["array[int] | Picture"]) -> list[C
     return chunks
 
 
-def _cut(tokens: "array[int]", message_starts: Iterable[int], short: bool) -> Iterator["array[int]"]:
+def _cut(tokens: array[int], message_starts: Iterable[int], short: bool) -> Iterator[array[int]]:
     edges, start = [*message_starts, len(tokens)], 0
     while start < len(tokens):
         stop = edges[min(bisect_left(edges, start + _shortest(start, short)), len(edges) - 1)]
@@ -96,7 +96,7 @@ def _shortest(start: int, short: bool) -> int:
     return _SHORTEST_AT_START if start < _START else _SHORTEST
 
 
-def _message_starts(tokens: "array[int]", control: frozenset[int], ends_line: Callable[[int], bool]) -> Iterator[int]:
+def _message_starts(tokens: array[int], control: frozenset[int], ends_line: Callable[[int], bool]) -> Iterator[int]:
     """Where each run of markup ends. A prompt ends at such a place, so the next turn reuses all of it."""
     marks = [index for index, token in enumerate(tokens) if token in control]
     for mark, following in zip(marks, [*marks[1:], len(tokens) + _HEADER], strict=False):

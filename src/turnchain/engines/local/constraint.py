@@ -72,7 +72,7 @@ class Grammars:
             return _OnceOpened(lambda text: self._after(lark(), text), many_calls=grammar.many_calls)
         return Constraint()
 
-    def _after(self, lark: str, text: str) -> "_Held | None":
+    def _after(self, lark: str, text: str) -> _Held | None:
         """The place in a grammar after `text`, unless `text` has already left it."""
         matcher = self._compiled(lark).deep_copy()
         return _Held(matcher, self) if matcher.consume_tokens(self.tokenize(text)) else None

@@ -22,7 +22,7 @@ _DEFAULT_WINDOW = 2048
 # Attention looks at a whole batch, so on a CPU a large one wastes its time on pairs of tokens from different texts.
 _PACKED_ON_CPU = 128
 _MOST_TEXTS = 32
-_open: "weakref.WeakSet[LocalEmbedding]" = weakref.WeakSet()
+_open: weakref.WeakSet[LocalEmbedding] = weakref.WeakSet()
 
 
 @atexit.register
@@ -66,7 +66,7 @@ class LocalEmbedding:
                     vectors[number] = vector
         return vectors
 
-    def _packs(self, texts: Sequence[str]) -> Iterator[dict[int, "array[int]"]]:
+    def _packs(self, texts: Sequence[str]) -> Iterator[dict[int, array[int]]]:
         """The tokens of those texts that fit the window, by their number."""
         pack: dict[int, array[int]] = {}
         for number, tokens in enumerate(map(self._tokens, texts)):
@@ -79,7 +79,7 @@ class LocalEmbedding:
         if pack:
             yield pack
 
-    def _tokens(self, text: str) -> "array[int]":
+    def _tokens(self, text: str) -> array[int]:
         """With the model's own start and end tokens. Markup in the text stays text."""
         data = (text or " ").encode()
         buffer = (ctypes.c_int32 * (3 * len(data) + 8))()
@@ -88,7 +88,7 @@ class LocalEmbedding:
             count = llama.llama_tokenize(self._vocabulary, data, len(data), buffer, len(buffer), True, False)
         return array("i", ctypes.string_at(buffer, 4 * count))
 
-    def _evaluate(self, texts: list["array[int]"]) -> list[Vector]:
+    def _evaluate(self, texts: list[array[int]]) -> list[Vector]:
         context, batch, position = self._context, self._batch, ctypes.c_int32()
         self._check_open()
         llama.llama_memory_clear(llama.llama_get_memory(context), False)

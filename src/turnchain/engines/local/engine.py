@@ -113,7 +113,7 @@ class LocalEngine:
     def _decided(self) -> LocalSettings:
         return kernels.with_kernels(self._settings, self._weights, self._window)
 
-    def for_replay(self, runtime: str) -> "LocalEngine":
+    def for_replay(self, runtime: str) -> LocalEngine:
         settings = kernels.as_recorded(self._decided, runtime, self._weights)
         if settings == self._decided:
             return self
@@ -137,7 +137,7 @@ class LocalEngine:
     def count(self, prompt: Prompt) -> int:
         return sum(part.cells if isinstance(part, Picture) else len(part) for part in self.encode(prompt)[1])
 
-    def encode(self, prompt: Prompt) -> tuple[str, list["array[int] | Picture"]]:
+    def encode(self, prompt: Prompt) -> tuple[str, list[array[int] | Picture]]:
         """The rendered prompt, and its runs of tokens and images."""
         rendered = self.templates.choose(prompt).render(prompt, self._encoder.escape)
         first, *rest = self._encoder.encode(rendered)
@@ -154,7 +154,7 @@ class LocalEngine:
                     parts[-1] = parts[-1] + part
         return rendered, parts
 
-    def _split(self, parts: list["array[int] | Picture"]) -> list[Chunk]:
+    def _split(self, parts: list[array[int] | Picture]) -> list[Chunk]:
         short = self._decided.flash_attn is False or not self._settings.exact
         return chunks.split(parts, self._control, lambda token: self._piece(token).endswith(b"\n"), short=short)
 
@@ -211,7 +211,7 @@ class LocalEngine:
         return scheduler.pace.turns_ahead(self._window) if scheduler else 0
 
     @cached_property
-    def _projector(self) -> "Projector":
+    def _projector(self) -> Projector:
         if self._settings.mmproj_path is None:
             raise ImageError("This model cannot see images. Load a vision model, with its projector as mmproj_path=.")
         from turnchain.engines.local.vision import Projector

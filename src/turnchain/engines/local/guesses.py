@@ -25,7 +25,7 @@ _LEAST_GAIN = 1.15
 class Guesser:
     """Follows one reply, and the latest earlier place in it or its prompt that ends in the same tokens."""
 
-    def __init__(self, prompt: Iterable["array[int]"]) -> None:
+    def __init__(self, prompt: Iterable[array[int]]) -> None:
         self._seen = bytearray().join(prompt)
         self._rates = list(_FIRST_RATES)
         self._matched = 0

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
@@ -20,7 +20,6 @@ from turnchain.engines.files import shards
 from turnchain.engines.progress import Reporting, Tracker
 from turnchain.errors import ModelLoadError
 
-T = TypeVar("T")
 llama: Any = llama_cpp
 """The bindings. Their annotations describe ctypes objects where plain Python values pass."""
 ggml: Any = load_shared_library("ggml-base", llama.llama_cpp._base_path)
@@ -32,9 +31,9 @@ for _name, _result in (("op_desc", _TEXT), ("get_name", _TEXT), ("get_data", _AD
 
 _log = logging.getLogger("turnchain.llama_cpp")
 _errors: deque[str] = deque(maxlen=3)
-_loaded: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _loading = threading.RLock()
-_to_free: "list[weakref.finalize[Any, Any]]" = []
+_to_free: list[weakref.finalize[Any, Any]] = []
 _OUT_OF_MEMORY = re.compile(r"(unable to|failed to|cannot) allocate|out of memory|bad_alloc", re.IGNORECASE)
 
 
@@ -65,7 +64,7 @@ def edition(path: Path) -> Hashable:
     return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def shared(kind: Callable[..., T], path: Path, *options: Hashable, **incidental: Any) -> T:
+def shared[T](kind: Callable[..., T], path: Path, *options: Hashable, **incidental: Any) -> T:
     """`kind(path, *options)`, made once for as long as anything holds it and the file stays the same.
 
     `incidental` is passed on too, and makes no difference to the value.
@@ -109,7 +108,7 @@ def reference_switch(context: Any) -> Callable[[bool], None]:
         scheduler_of = llama.llama_cpp._lib._ZNK13llama_context9get_schedEv
         cpu: Any = load_shared_library("ggml-cpu", llama.llama_cpp._base_path)
         is_cpu, use_reference = cpu.ggml_backend_is_cpu, cpu.ggml_backend_cpu_set_use_ref
-    except (AttributeError, OSError, RuntimeError):
+    except AttributeError, OSError, RuntimeError:
         return lambda on: None
     scheduler_of.restype = ggml.ggml_backend_sched_get_backend.restype = _ADDRESS
     is_cpu.restype = ctypes.c_bool

@@ -18,7 +18,7 @@ from turnchain.prompt.request import Logprob
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, vocabulary: Vocabulary, prompt: "array[int]") -> None:
+    def __init__(self, sampling: Sampling, vocabulary: Vocabulary, prompt: array[int]) -> None:
         given_bias = sampling["logit_bias"] or {}
         if any(token >= vocabulary.size for token in given_bias):
             raise SettingError(f"logit_bias names a token outside this vocabulary of {vocabulary.size}.")

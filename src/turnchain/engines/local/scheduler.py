@@ -20,7 +20,7 @@ _log = logging.getLogger("turnchain")
 # A program that asks again at once should not have to share its cores with idle work.
 _PAUSE_SECONDS = 0.02
 _SHRINK_AFTER_SECONDS = 30.0
-_schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
+_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 # One lock for all engines: they share the cores, so a request to any of them stops the idle work of all.
 _changed = threading.Condition()
 

@@ -66,7 +66,7 @@ class KVSequence:
             stop += 1
         return stop
 
-    def tokens(self, start: int, stop: int) -> "array[int] | None":
+    def tokens(self, start: int, stop: int) -> array[int] | None:
         """The tokens of those chunks, unless an image is among them."""
         tokens = array("i")
         for chunk in self.chunks[start:stop]:

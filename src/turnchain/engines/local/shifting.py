@@ -29,7 +29,7 @@ class Cut:
         return self.start + self.kept
 
 
-def find_cut(old: "array[int]", new: "array[int]") -> Cut | None:
+def find_cut(old: array[int], new: array[int]) -> Cut | None:
     """The one stretch whose removal from `old` lets it match the most of `new`."""
     before, after = np.frombuffer(old, np.int32), np.frombuffer(new, np.int32)
     start = _matching(before, after)

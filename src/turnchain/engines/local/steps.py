@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from turnchain.engines.local.chunks import LONGEST
 
@@ -36,18 +36,15 @@ class Progress(Protocol):
         """The tokens that it has ready to evaluate: the rest of its prompt, or the newest of its reply."""
 
 
-J = TypeVar("J", bound=Progress)
-
-
 @dataclass(frozen=True)
-class Read(Generic[J]):
+class Read[J: Progress]:
     """Evaluate the next piece of one prompt, or all that is left of several."""
 
     jobs: list[J]
 
 
 @dataclass(frozen=True)
-class Write(Generic[J]):
+class Write[J: Progress]:
     """Evaluate the newest tokens of every reply, a group at a time."""
 
     groups: list[list[J]]
@@ -57,7 +54,7 @@ def may_start(job: Progress, running: Sequence[Progress]) -> bool:
     return not running or all(one.company is not Company.NONE for one in (job, *running))
 
 
-def next_step(running: Sequence[J], *, replies_are_owed: bool, packs: bool) -> Read[J] | Write[J] | None:
+def next_step[J: Progress](running: Sequence[J], *, replies_are_owed: bool, packs: bool) -> Read[J] | Write[J] | None:
     """Short prompts go first, to join the batch. A long one shares time equally with the replies under way."""
     reading = [job for job in running if job.phase is Phase.READING]
     writing = [job for job in running if job.phase is Phase.WRITING]
@@ -68,7 +65,7 @@ def next_step(running: Sequence[J], *, replies_are_owed: bool, packs: bool) -> R
     return Write(list(_groups(writing))) if writing else None
 
 
-def _groups(writing: list[J]) -> Iterator[list[J]]:
+def _groups[J: Progress](writing: list[J]) -> Iterator[list[J]]:
     # llama.cpp attends to each sequence apart only when all bring the same number of tokens.
     by_backlog: dict[int, list[J]] = {}
     for job in writing:
@@ -80,7 +77,7 @@ def _groups(writing: list[J]) -> Iterator[list[J]]:
         yield from _batches(alike)
 
 
-def _batches(jobs: list[J]) -> Iterator[list[J]]:
+def _batches[J: Progress](jobs: list[J]) -> Iterator[list[J]]:
     """The jobs in order, split where one evaluation can take no more."""
     batch: list[J] = []
     for job in jobs:

@@ -39,7 +39,7 @@ class Projector:
         # Trimming counts the same images many times.
         self.parts = lru_cache(64)(self._parts)
 
-    def _parts(self, data: bytes) -> list["array[int] | Picture"]:
+    def _parts(self, data: bytes) -> list[array[int] | Picture]:
         """The image's tiles, with the tokens that the model wants around them."""
         image = _decode(data)
         pixels = image.tobytes()
@@ -53,7 +53,7 @@ class Projector:
             mtmd.mtmd_bitmap_free(bitmap)
         return [self._part(owner, index, digest(data)) for index in range(mtmd.mtmd_input_chunks_size(owner.handle))]
 
-    def _part(self, owner: "_Chunks", index: int, sha256: str) -> "array[int] | Picture":
+    def _part(self, owner: _Chunks, index: int, sha256: str) -> array[int] | Picture:
         chunk = mtmd.mtmd_input_chunks_get(owner.handle, index)
         if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
             tokens = mtmd.mtmd_input_chunk_get_tokens_text(chunk, count := ctypes.c_size_t())

@@ -44,7 +44,7 @@ class Vocabulary:
     def text(self, token: int | None) -> str:
         return "" if token is None else str(llama.llama_vocab_get_text(self.handle, token).decode(errors="replace"))
 
-    def tokenize(self, text: str) -> "array[int]":
+    def tokenize(self, text: str) -> array[int]:
         data = text.encode()
         # At worst each byte is a token; a space can turn into a three-byte sign, and one may be added.
         buffer = (ctypes.c_int32 * (3 * len(data) + 8))()

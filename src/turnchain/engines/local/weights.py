@@ -56,7 +56,7 @@ class Weights:
         self._adapters: dict[Path, Any] = {}
 
     @classmethod
-    def load(cls, path: Path, settings: LocalSettings, overrides: Overrides = ()) -> "Weights":
+    def load(cls, path: Path, settings: LocalSettings, overrides: Overrides = ()) -> Weights:
         layers = -1 if settings.n_gpu_layers is None else settings.n_gpu_layers
         gpu = (layers, settings.main_gpu, settings.split_mode, tuple(settings.tensor_split or ()))
         return shared(cls, path, gpu, settings.use_mmap, settings.use_mlock, overrides, reporting=settings.progress)

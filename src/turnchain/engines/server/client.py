@@ -6,7 +6,7 @@ import threading
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 from httpx_sse import EventSource
@@ -22,7 +22,6 @@ from turnchain.errors import (
 )
 from turnchain.messages.display import printable
 
-T = TypeVar("T")
 CONVERSATION_HEADER = "X-Turnchain-Conversation"
 _FIRST_WAIT = 0.25
 
@@ -63,14 +62,14 @@ class Client:
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._http.aclose()
 
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         with self._lock:
             if self._closed or not self._thread.is_alive():
                 work.close()
                 raise ModelClosedError("The model is closed, or was carried across a fork. Make a new one.")
             return asyncio.run_coroutine_threadsafe(work, self.loop)
 
-    async def fetch(self, path: str, body: dict[str, Any] | None, conversation: str, kind: type[T]) -> T:
+    async def fetch[T](self, path: str, body: dict[str, Any] | None, conversation: str, kind: type[T]) -> T:
         """One JSON exchange. These are safe to repeat, so any broken connection is retried."""
         async with self._errors(), asyncio.timeout(self._settings.timeout):
             response = await self._send(path, body, conversation, repeatable=True)
@@ -159,10 +158,10 @@ class Client:
             reason = self._shown(f"{type(error).__name__} {error}")
             raise ServerUnavailableError(f"{where} is not reachable, or broke off ({reason}).") from None
 
-    def _parse(self, data: str | bytes, kind: type[T]) -> T:
+    def _parse[T](self, data: str | bytes, kind: type[T]) -> T:
         try:
             value = json.loads(data)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             value = None
         if isinstance(value, dict) and "error" in value:
             raise self._refusal(200, json.dumps(value["error"]))

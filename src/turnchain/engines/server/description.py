@@ -38,7 +38,7 @@ class Description:
     slot_tokens: int
 
     @classmethod
-    def fetch(cls, client: Client, settings: ServerSettings) -> "Description":
+    def fetch(cls, client: Client, settings: ServerSettings) -> Description:
         properties = _properties(client, settings)
         defaults, source = part(properties, "default_generation_settings", dict), part(properties, "chat_template", str)
         requests, thinks, native_tools = _requests(client, properties)
@@ -80,7 +80,7 @@ def _requests(client: Client, properties: dict[str, Any]) -> tuple[Requests, boo
         templates = Templates(source, part(properties, "chat_template_tool_use", str), **ends)
         thinks, native_tools = templates.default.thinks, templates.for_tools.native_tools
         return TextRequests(client, templates, **ends, media_marker=media_marker(properties)), thinks, native_tools
-    except (TemplateError, NotFound):
+    except TemplateError, NotFound:
         claims = part(properties, "chat_template_caps", dict)
         native_tools = bool(claims.get("supports_tools", "tools" in source) and claims.get("supports_tool_calls", True))
         special = {*ends.values(), media_marker(properties)}

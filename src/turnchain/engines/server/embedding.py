@@ -30,7 +30,7 @@ class ServerEmbedding:
         try:
             vectors = {entry["index"]: list(map(float, entry["embedding"])) for entry in answer["data"]}
             return [vectors[number] for number in range(len(texts))]
-        except (KeyError, TypeError, ValueError):
+        except KeyError, TypeError, ValueError:
             raise ServerError("llama-server's answer does not hold one vector for each text.") from None
 
     def close(self) -> None:

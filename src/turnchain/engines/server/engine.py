@@ -105,7 +105,7 @@ class ServerEngine:
             except Exception as error:
                 listener(error)
 
-        async def begin() -> "asyncio.Task[None]":
+        async def begin() -> asyncio.Task[None]:
             (running := asyncio.create_task(run())).add_done_callback(ended)
             return running
 
@@ -125,7 +125,7 @@ class ServerEngine:
     def turns_ahead(self) -> int:
         return 0
 
-    def for_replay(self, runtime: str) -> "ServerEngine":
+    def for_replay(self, runtime: str) -> ServerEngine:
         return self
 
     def close(self, *, wait: bool) -> None:

@@ -111,7 +111,7 @@ class Slots:
     async def _ask(self, path: str, body: dict[str, Any] | None, conversation: str, kind: type) -> Any:
         try:
             return await self._client.fetch(path, body, conversation, kind)
-        except (ServerTimeoutError, ServerUnavailableError):
+        except ServerTimeoutError, ServerUnavailableError:
             raise
         except ServerError:
             # A proxy may let only the chat endpoints through.
@@ -121,7 +121,7 @@ class Slots:
     async def _look(self, conversation: str) -> set[Slot]:
         try:
             slots = set(map(_read, await self._ask("/slots", None, conversation, list))) if self._steers else set()
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        except AttributeError, KeyError, OverflowError, TypeError, ValueError:
             self._give_up("its answer to /slots could not be read")
             return set()
         survived = any(slot.tokens and not slot.busy for slot in slots & self._last_seen)

@@ -55,16 +55,16 @@ class ToolFormat:
         return [form.partition("@args@")[0] for form in self.forms if not self.opener(form)]
 
     @cached_property
-    def unannounced_pattern(self) -> "regex.Pattern[str]":
+    def unannounced_pattern(self) -> regex.Pattern[str]:
         brace = r"\s*\{" * isinstance(self.arguments, JsonObject)
         return regex.compile("|".join(markup.pattern(head) + brace for head in self.unannounced) or "(?!)")
 
     @cached_property
-    def end_pattern(self) -> "regex.Pattern[str]":
+    def end_pattern(self) -> regex.Pattern[str]:
         return regex.compile(r"\s*" + (markup.pattern(self.end) or "(?!)"))
 
     @cached_property
-    def between_pattern(self) -> "regex.Pattern[str]":
+    def between_pattern(self) -> regex.Pattern[str]:
         """What stands between two calls. In a list with no `end`, only the next call's start shows that it goes on."""
         if self.between is None:
             return regex.compile("(?!)")
@@ -81,7 +81,7 @@ class ToolFormat:
         return frozenset(form.replace("@args@", "}").rstrip()[-1] for form in self.forms)
 
     @cached_property
-    def _patterns(self) -> list[tuple["regex.Pattern[str]", "regex.Pattern[str]"]]:
+    def _patterns(self) -> list[tuple[regex.Pattern[str], regex.Pattern[str]]]:
         """What stands before and after the arguments in each form."""
         halves = (map(markup.pattern, form.split("@args@")) for form in self.forms)
         return [

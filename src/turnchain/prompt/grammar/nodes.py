@@ -15,17 +15,17 @@ class Chars:
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    parts: tuple["Node", ...]
+    parts: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    options: tuple["Node", ...]
+    options: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    part: "Node"
+    part: Node
     least: int = 0
     most: int | None = None
 
@@ -37,14 +37,14 @@ class Word:
     llguidance matches a word fast, but takes the longest and never backs up. So markup is left outside of words.
     """
 
-    body: "Node"
+    body: Node
 
 
 @dataclass(eq=False)
 class Rule:
     """A part that is written once, however often it is used. Its body may be set later, and may refer to it."""
 
-    body: "Node" = ""
+    body: Node = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class Until:
 class Watch:
     """Any text, which may stop anywhere. Once it holds a trigger, what belongs to that trigger must follow."""
 
-    triggers: dict[str, "Node"]
+    triggers: dict[str, Node]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +68,13 @@ class AnyOrder:
     required: tuple[Rule, ...]
     optional: tuple[Rule, ...]
     other: Rule | None
-    separator: "Node"
+    separator: Node
 
     @property
     def members(self) -> tuple[Rule, ...]:
         return self.required + self.optional
 
-    def counted(self) -> "Node":
+    def counted(self) -> Node:
         """A looser form, for more members than a dialect can keep track of: only their number is held."""
         member = Rule(either(*self.members, *filter(None, [self.other])))
         return listed(member, self.separator, len(self.required), None if self.other else len(self.members))

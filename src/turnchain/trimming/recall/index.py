@@ -52,7 +52,7 @@ class Index:
     def pieces_before(self, position: int) -> int:
         return bisect_left(self.pieces, (position,))
 
-    def meanings(self, embedder: Any, count: int) -> "MeaningIndex":
+    def meanings(self, embedder: Any, count: int) -> MeaningIndex:
         """Only the first `count` pieces are embedded, since most turns drop nothing new."""
         from turnchain.trimming.recall.meanings import MeaningIndex
 
