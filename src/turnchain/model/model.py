@@ -27,6 +27,7 @@ from turnchain.messages.receipt import Receipt
 from turnchain.model import foresight, replay
 from turnchain.model.fitting import Fitted
 from turnchain.model.options import Defaults, Options, WithSchema, WithTools, merged, reply_reserve
+from turnchain.model.replay import Inputs
 from turnchain.model.reply import Reply
 from turnchain.model.request import Request
 from turnchain.model.run import Run
@@ -311,7 +312,7 @@ class Model:
                     run.cancel()
         return replies
 
-    def replay(self, receipt: Mapping[str, Any] | str, history: Messages, **inputs: Unpack[replay.Inputs]) -> Reply:
+    def replay(self, receipt: Mapping[str, Any] | str, history: Messages, **inputs: Unpack[Inputs]) -> Reply:
         """Make a reply again from its receipt and any history that holds its turn. ReplayError names what differs."""
         receipt = Receipt.of(receipt)
         request = replay.request_from(receipt, History.raw(history), dict(inputs), self.defaults)
