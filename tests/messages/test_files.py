@@ -85,7 +85,7 @@ def test_nothing_that_a_file_names_is_imported(load):
     [
         (b"", "empty"),
         ('[{"role":"user","content":"café"}]'.encode("cp1252"), "Save the file as UTF-8"),
-        (b'[{"role":"user","content":"a"},\n]', "line 2"),
+        (b'[{"role":"user","content":"a"},\n]', "trailing comma.*line 1"),
         (b'[{"role":"user","content":"a"}, {"speaker":"b"}]', "Message 1"),
         (b'{"name": "package"}', "no list of messages"),
     ],
@@ -93,6 +93,14 @@ def test_nothing_that_a_file_names_is_imported(load):
 def test_a_bad_file_is_named_with_its_cause(load, data, cause):
     with pytest.raises(SnapshotError, match=f"chat.json.*{cause}"):
         load(data)
+
+
+@pytest.mark.parametrize("levels", [300, 5000, 200_000])
+def test_deep_nesting_is_refused_even_in_a_field_that_is_only_copied(load, levels):
+    saved = (Path(__file__).parents[1] / "data" / "saved_v1.json").read_bytes()
+    deep = b'"deep":' + b"[" * levels + b"]" * levels + b',"total_s"'
+    with pytest.raises(LimitError, match="nested too deeply"):
+        load(saved.replace(b'"total_s"', deep, 1))
 
 
 keys = st.sampled_from(

@@ -95,6 +95,7 @@ def test_a_replay_takes_its_kernels_from_the_receipt(gguf, made, replayed):
     assert again.logprobs == reply.logprobs and again.receipt.replayable
 
 
+@pytest.mark.filterwarnings("error::turnchain.GpuWarning")
 def test_a_receipt_that_names_no_kernels_is_replayed_with_flash_attention(model, gguf):
     reply = Model(gguf, n_ctx=1024, flash_attn=True).generate(chat(4) + "Why?", max_tokens=12, logprobs=0)
     old = reply.receipt.to_dict()

@@ -83,7 +83,10 @@ def _as_json(value: Any) -> str:
         return base64.b64encode(item).decode() if isinstance(item, bytes) else fields_of(item) or str(item)
 
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=plain)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=plain)
+        # What could be saved but not loaded again is refused now.
+        canonical.parse(text)
+        return text
     except (TypeError, ValueError, RecursionError) as error:
         raise MessageError(f"A content block is not JSON data: {error}.") from error
 

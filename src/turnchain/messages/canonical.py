@@ -4,11 +4,15 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from turnchain.errors import LimitError
 
 MAX_NESTING = 64
+# The parser goes far deeper than the Python code that later copies or checks a value.
+_MAX_JSON_NESTING = 200
 
 dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -35,10 +39,20 @@ DECODER = json.JSONDecoder(object_pairs_hook=without_duplicates, parse_constant=
 
 def loads(text: str, start: int = 0) -> tuple[Any, int]:
     """The value at `start` and where it ends. Duplicate keys and NaN raise ValueError."""
-    try:
-        return DECODER.raw_decode(text, start)
-    except RecursionError:
-        raise LimitError("The JSON is nested too deeply to be a conversation.") from None
+    with suppress(RecursionError):
+        value, end = DECODER.raw_decode(text, start)
+        if end - start <= 2 * _MAX_JSON_NESTING or not _nests_too_deeply(value):
+            return value, end
+    raise LimitError(f"The JSON is nested too deeply to be a conversation: more than {_MAX_JSON_NESTING} levels.")
+
+
+def _nests_too_deeply(value: Any) -> bool:
+    level = [value] if type(value) in (dict, list) else []
+    for _ in range(_MAX_JSON_NESTING):
+        items = chain.from_iterable(one.values() if type(one) is dict else one for one in level)
+        if not (level := [item for item in items if type(item) in (dict, list)]):
+            return False
+    return True
 
 
 def parse(text: str) -> Any:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from types import GenericAlias
+from typing import Any, Literal, get_args, get_origin
 
 from turnchain.errors import SnapshotError
 from turnchain.messages import canonical
@@ -91,9 +92,14 @@ class Receipt(Mapping[str, Any]):
             raise SnapshotError(f"Not a turnchain receipt: {error}.") from error
 
 
+def _without_parameters(kind: Any) -> Any:
+    """What `isinstance` accepts: `dict` for `dict[str, Any]`."""
+    return get_origin(kind) if isinstance(kind, GenericAlias) else kind
+
+
 _JSON_TYPES = {"dropped": list, "state": str}
 _FIELDS: dict[str, Any] = {
-    field.name: _JSON_TYPES.get(field.name) or getattr(field.type, "__origin__", field.type)
+    field.name: _JSON_TYPES.get(field.name) or _without_parameters(field.type)
     for field in fields(Receipt)
     if field.name not in _EDITS
 }

@@ -355,4 +355,6 @@ def _open(settings: LocalSettings | ServerSettings) -> Engine:
         return ServerEngine(settings)
     with needs_extra("local"):
         from turnchain.engines.local.engine import LocalEngine
+        from turnchain.engines.local.memory import check_gpu
+    check_gpu(settings)
     return LocalEngine(settings)

@@ -20,7 +20,7 @@ from turnchain.engines.local.context import Interrupt, thread_count
 from turnchain.engines.local.guesses import Guesser
 from turnchain.engines.local.header import has_tensor
 from turnchain.engines.local.job import Job
-from turnchain.engines.local.memory import Sizes, check_gpu
+from turnchain.engines.local.memory import Sizes
 from turnchain.engines.local.native import edition, llama, shared
 from turnchain.engines.local.pool import Pool
 from turnchain.engines.local.sampler import Sampler
@@ -47,7 +47,6 @@ _EXPECTED_REPLY = 512
 
 class LocalEngine:
     def __init__(self, settings: LocalSettings) -> None:
-        check_gpu(settings)
         files = find(settings.model_path, settings.progress)
         projector = locate(settings.mmproj_path, settings.progress) if settings.mmproj_path else files.projector
         adapter = locate(settings.lora_path, settings.progress) if settings.lora_path else None
