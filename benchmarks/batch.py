@@ -1,6 +1,7 @@
-"""Sixteen prompts of 128 output tokens, new ones on each run."""
+"""Sixteen prompts of 128 output tokens, none of them cached."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from benchmarks import floor, peers
 from benchmarks.harness import Result, timed
@@ -14,25 +15,25 @@ def prompts(run):
     return [f"Explain: {passage(8, WIDTH * run + n)}" for n in range(WIDTH)]
 
 
-def runs(answer_all, count):
+def second_batch(answer_all):
     """The first batch is two tokens long, and warms up."""
     answer_all(prompts(0), 2)
-    return Result([timed(answer_all, prompts(run + 1), LONG_REPLY) for run in range(count)])
+    return Result([timed(answer_all, prompts(1), LONG_REPLY)])
 
 
-def ours(subject, count, settings):
+def ours(subject, settings):
     from turnchain.langchain import ChatLlamaCpp
 
     llm = ChatLlamaCpp(**subject.local, temperature=0, model_kwargs=settings | {"logit_bias": subject.endless})
     answers = []
-    result = runs(lambda texts, tokens: answers.extend(llm.batch(texts, max_tokens=tokens)), count)
+    result = second_batch(lambda texts, tokens: answers.extend(llm.batch(texts, max_tokens=tokens)))
     result.notes["replayable"] = (
         f"{sum(a.response_metadata['receipt']['replayable'] for a in answers)} of {len(answers)}"
     )
     return result
 
 
-def server(subject, count, *arguments):
+def server(subject, *arguments):
     options = ("-c", WIDTH * 256, "-np", WIDTH, *arguments)
     with peers.server_chat(*options, path=subject.path) as ask, ThreadPoolExecutor(WIDTH) as pool:
 
@@ -43,19 +44,21 @@ def server(subject, count, *arguments):
                 )
             )
 
-        return runs(answer_all, count)
+        return second_batch(answer_all)
 
 
 def run(report):
     for subject in report.subjects:
-        count = report.size(2, 1)
         report.section(f"Sixteen prompts through `batch` on {subject.title}")
-        exact = report.run("turnchain, LangChain", ours, subject, count, {})
-        tuned = report.run("llama-server, 16 slots, the best kernels", server, subject, count, *peers.BEST_KERNELS)
-        fast = report.run("turnchain, LangChain, `exact=False`", ours, subject, count, {"exact": False})
+        contenders = {
+            "turnchain, LangChain": partial(ours, subject, {}),
+            "llama-server, 16 slots, the best kernels": partial(server, subject, *peers.BEST_KERNELS),
+            "turnchain, LangChain, `exact=False`": partial(ours, subject, {"exact": False}),
+        }
+        exact, tuned, fast = report.run_in_turns(report.size(4, 1), contenders)
         best = tuned.mean
         if not report.options.quick:
-            best = min(best, report.run("llama-server, 16 slots", server, subject, count).mean)
+            best = min(best, report.run("llama-server, 16 slots", server, subject).mean)
         model = Model(subject.path)
         shared = model.count("Explain:")
         report.run(
