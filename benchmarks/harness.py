@@ -47,7 +47,8 @@ def _with_memory(contender, arguments):
 
 
 def _in_own_process(contender, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    # A spawned process would start with this one's peak memory as its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(_with_memory, contender, arguments).result()
 
 
